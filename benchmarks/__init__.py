@@ -1,0 +1,1 @@
+"""Speed and accuracy measurements. Each module is a command: `python -m benchmarks.NAME`."""

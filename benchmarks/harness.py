@@ -1,0 +1,119 @@
+"""What the benchmarks share: starting the trainer, timing a peer's loop, and printing tables."""
+
+import json
+import os
+import signal
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from trainer.hardware.cpu import read_cpu
+
+ROOT = Path(__file__).parents[1]
+
+
+def hardware() -> str:
+    card = torch.cuda.get_device_name() if torch.cuda.is_available() else "no GPU"
+    return f"{card}, {read_cpu().usable()[0]} cores, torch {torch.__version__}"
+
+
+def run_trainer(
+    overrides: Sequence[str],
+    ranks: int = 1,
+    seconds: float | None = None,
+    cwd: Path | None = None,
+    env: dict[str, str] | None = None,
+    prefix: Sequence[str] = (),
+) -> dict[str, Any]:
+    """The run's summary.json, with "process_seconds" and "seconds_to_full_speed" added.
+
+    With `seconds`, the job is stopped that long after its warm-up, so that a long run's defaults can be timed.
+    """
+    torchrun = ["-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={ranks}"] if ranks > 1 else []
+    environment = os.environ | {"PYTHONPATH": f"{ROOT}:{os.environ.get('PYTHONPATH', '')}"} | (env or {})
+    with tempfile.TemporaryDirectory() as folder:
+        command = [*prefix, sys.executable, *torchrun, "-m", "trainer", *overrides, f"run.dir={folder}"]
+        start, warm, lines = time.perf_counter(), None, []
+        with subprocess.Popen(
+            command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, cwd=cwd, env=environment
+        ) as process:
+            for line in process.stdout or ():
+                lines.append(line)
+                if warm is None and line.startswith("step") and "samples/s" in line:
+                    warm = time.perf_counter() - start
+                    if seconds:
+                        time.sleep(seconds)
+                        process.send_signal(signal.SIGTERM)
+        path = Path(folder, "summary.json")
+        summary = json.loads(path.read_text()) if path.exists() else {"status": "failed"}
+    if summary["status"] == "failed":
+        raise RuntimeError(f"{' '.join(command)} failed:\n{''.join(lines)}")
+    return summary | {"process_seconds": time.perf_counter() - start, "seconds_to_full_speed": warm, "output": lines}
+
+
+class Stopwatch:
+    """Times `steps` steps after `skip`, which must cover the warm-up and whatever the loader read ahead during it."""
+
+    def __init__(self, skip: int, steps: int, batch_size: int) -> None:
+        self.total, self.rate, self.warmup_seconds = skip + steps, 0.0, 0.0
+        self._skip, self._samples, self._done = skip, steps * batch_size, 0
+        self._start = time.perf_counter()
+
+    def tick(self) -> bool:
+        """Call after each step. True once the measurement is complete."""
+        self._done += 1
+        if self._done in (1, self._skip, self.total):
+            if torch.cuda.is_available():
+                torch.cuda.synchronize()
+            now = time.perf_counter()
+            if self._done == 1:
+                self.warmup_seconds = now - self._start
+            self.rate, self._start = self._samples / (now - self._start), now
+        return self._done >= self.total
+
+    def run(self, batches: Iterable[Any], step: Callable[[Any], None]) -> "Stopwatch":
+        while True:
+            for batch in batches:
+                step(batch)
+                if self.tick():
+                    return self
+
+
+def fit_lightning(
+    module: Any, loader: Any, watch: Stopwatch, precision: Any = "bf16-mixed", optimizers: int = 1
+) -> Stopwatch:
+    """With the logger, checkpoints and progress bar off, which can only help it."""
+    import lightning
+
+    class Tick(lightning.Callback):
+        def on_train_batch_end(self, *_: Any) -> None:
+            watch.tick()
+
+    lightning.Trainer(
+        max_steps=watch.total * optimizers,
+        devices=1,
+        precision=precision,
+        callbacks=[Tick()],
+        logger=False,
+        enable_checkpointing=False,
+        enable_progress_bar=False,
+        enable_model_summary=False,
+    ).fit(module, loader)
+    return watch
+
+
+def with_spread(values: Sequence[float]) -> str:
+    spread = f" ({min(values):,.0f} to {max(values):,.0f})" if len(values) > 1 else ""
+    return f"{statistics.median(values):,.0f}{spread}"
+
+
+def print_markdown(titles: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    for row in [titles, ["---"] * len(titles), *rows]:
+        print("| " + " | ".join(map(str, row)) + " |", flush=True)

@@ -1,0 +1,1 @@
+"""Built-in Hydra configs, installed as `trainer.conf`."""

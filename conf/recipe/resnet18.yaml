@@ -1,0 +1,6 @@
+# @package _global_
+defaults:
+  - resnet50
+  - _self_
+recipe:
+  arch: resnet18

@@ -1,0 +1,1 @@
+"""Built-in recipes, installed as `trainer.recipes`. They use only the public API."""

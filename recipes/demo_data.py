@@ -1,0 +1,43 @@
+"""Generated data for the built-in recipes' demos."""
+
+import os
+import tempfile
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+from PIL import Image, ImageDraw
+
+PHOTO_SIZE = (500, 375)
+COLOURS = {"amber": (240, 170, 30), "blue": (40, 80, 220), "green": (40, 180, 70), "red": (220, 40, 40)}
+
+
+def demo_photos() -> Path:
+    """Photo-sized JPEGs of discs on a grainy background. The discs' colour is the class."""
+
+    def draw(root: Path) -> None:
+        rng = np.random.default_rng(0)
+        grain = rng.normal(0, 14, (PHOTO_SIZE[1], PHOTO_SIZE[0], 3))
+        for split, count in (("train", 80), ("val", 8)):
+            for name, colour in COLOURS.items():
+                (root / split / name).mkdir(parents=True)
+                for index in range(count):
+                    image = Image.fromarray(rng.integers(60, 190, (3, 4, 3), np.uint8)).resize(PHOTO_SIZE)
+                    for x, y, radius in rng.integers((0, 0, 20), (*PHOTO_SIZE, 60), (14, 3)).tolist():
+                        ImageDraw.Draw(image).ellipse((x - radius, y - radius, x + radius, y + radius), colour)
+                    pixels = (np.asarray(image) + grain).clip(0, 255).astype(np.uint8)
+                    Image.fromarray(pixels).save(root / split / name / f"{index}.jpg", quality=92)
+
+    return _cached("photos-1", draw)
+
+
+def _cached(name: str, draw: Callable[[Path], None]) -> Path:
+    folder = Path(tempfile.gettempdir(), f"trainer-demo-{os.getuid()}-{name}")
+    if not folder.exists():
+        # Ranks may race. Each draws the same files, and the first rename wins.
+        with tempfile.TemporaryDirectory() as scratch:
+            draw(drawn := Path(scratch, name))
+            with suppress(OSError):
+                drawn.rename(folder)
+    return folder

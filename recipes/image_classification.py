@@ -1,0 +1,106 @@
+"""Any torchvision classifier on a folder of images."""
+
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+import torchvision
+from torch import Tensor, nn
+from torch.nn.functional import cross_entropy
+
+from trainer import Recipe, UserError, notice, suggest
+from trainer.images import CenterCrop, ImageFiles, ImageFolder, RandomResizedCrop, find_classes
+from trainer.recipes.demo_data import demo_photos
+
+
+class ImageClassification(Recipe):
+    """data.path holds train/CLASS/ and val/CLASS/ folders, or only CLASS/ folders, of which 10% is held out."""
+
+    arch: str = "resnet50"
+    image_size: int = 224
+    val_resize: int | None = None  # the shorter side before the centre crop; image_size / 0.875 by default
+    weights: str | None = None  # torchvision's name for them, such as DEFAULT, or a file
+    label_smoothing: float = 0.0
+
+    def __init__(self) -> None:
+        known = torchvision.models.list_models(torchvision.models)
+        if self.arch not in known:
+            raise UserError(f"recipe.arch={self.arch} isn't a torchvision classifier. {suggest(self.arch, known)}")
+        if self.image_size < 1 or not 0 <= self.label_smoothing <= 1:
+            raise UserError("recipe.image_size must be positive, and recipe.label_smoothing between 0 and 1.")
+
+    @classmethod
+    def demo(cls, on_gpu: bool) -> dict[str, Any]:
+        length = {"train.batch_size": 64, "train.epochs": 60} if on_gpu else {"train.batch_size": 16, "train.epochs": 1}
+        return length | {"train.validate_every": 20, "optim.lr": 0.005, "optim.schedule": "cosine", "data.cache": False}
+
+    @cached_property
+    def files(self) -> tuple[ImageFiles, ImageFiles | None]:
+        if self.config.data.path is None:
+            notice(
+                "This is a DEMO on generated photos. To train for real add data.path=FOLDER, with a folder per class."
+            )
+        return find_classes(self.config.data.path or demo_photos(), self.config.seed)
+
+    def dataset(self, split: str) -> ImageFolder | None:
+        train, val = self.files
+        if split == "train":
+            return ImageFolder(train, RandomResizedCrop(self.image_size))
+        crop = CenterCrop(self.image_size, self.val_resize or round(self.image_size / 0.875))
+        return ImageFolder(val, crop) if val else None
+
+    def model(self) -> nn.Module:
+        options: dict[str, Any] = {"num_classes": len(self.files[0].classes)}
+        if self.arch.startswith("vit_"):
+            options["image_size"] = self.image_size
+        if self.arch in ("googlenet", "inception_v3"):
+            options |= {"aux_logits": False, "init_weights": True}
+        model: nn.Module = torchvision.models.get_model(self.arch, **options)
+        if self.weights:
+            load_matching(model, read_weights(self.arch, self.weights), self.weights)
+        return model
+
+    def loss(self, model: nn.Module, batch: list[Tensor]) -> Tensor:
+        images, labels = batch
+        return cross_entropy(model(images), labels, label_smoothing=self.label_smoothing)
+
+    def metrics(self, model: nn.Module, batch: list[Tensor]) -> dict[str, Tensor]:
+        images, labels = batch
+        logits = model(images)
+        metrics = {"accuracy": logits.argmax(1) == labels, "loss": cross_entropy(logits, labels, reduction="none")}
+        if logits.shape[1] > 5:
+            metrics["accuracy_top5"] = (logits.topk(5).indices == labels[:, None]).any(1)
+        return metrics
+
+    def metadata(self) -> dict[str, Any]:
+        return {"classes": self.files[0].classes}
+
+
+def read_weights(arch: str, source: str) -> dict[str, Tensor]:
+    published = torchvision.models.get_model_weights(arch)
+    names = ["DEFAULT", *published.__members__]
+    path = Path(source).expanduser()
+    if source not in names and not path.is_file():
+        raise UserError(f"recipe.weights={source} is neither a file nor one of {', '.join(dict.fromkeys(names))}.")
+    try:
+        state = published[source].get_state_dict() if source in names else torch.load(path, "cpu", weights_only=True)
+        state = state.get("model", state.get("state_dict", state))
+        return {name.removeprefix("module."): tensor for name, tensor in state.items()}
+    except Exception as error:
+        reason = str(error).partition("\n")[0][:150]
+        raise UserError(
+            f"Can't load recipe.weights={source} ({reason}). Give the path of a saved state dict."
+        ) from None
+
+
+def load_matching(model: nn.Module, weights: dict[str, Tensor], source: str) -> None:
+    """Load everything but a last layer that was made for another number of classes."""
+    own = model.state_dict()
+    head = list(own)[-1].rpartition(".")[0] + "."
+    unfit = [name for name in own if name not in weights or weights[name].shape != own[name].shape]
+    if wrong := [name for name in unfit if not name.startswith(head) and not name.endswith("num_batches_tracked")]:
+        raise UserError(f"recipe.weights={source} doesn't fit this model, starting at {wrong[0]}. Check recipe.arch.")
+    if any(name.startswith(head) for name in unfit):
+        notice(f"{source} has another number of classes, so the last layer ({head[:-1]}) starts afresh.")
+    model.load_state_dict({name: weights[name] for name in own if name not in unfit}, strict=False)

@@ -1,0 +1,27 @@
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import settings
+
+settings.register_profile("seeded", derandomize=True, max_examples=50, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.device_count():
+        pytest.skip("needs a GPU")
+
+
+@pytest.fixture(autouse=True)
+def workdir(tmp_path, monkeypatch, request):
+    """Each test runs as a user would: in a folder of its own, with its recipes beside it."""
+    for recipe in Path(__file__).with_name("recipes").glob("*.py"):
+        shutil.copy(recipe, tmp_path)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[1]), prepend=":")
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    if not request.node.get_closest_marker("gpu"):
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    return tmp_path

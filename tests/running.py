@@ -1,0 +1,117 @@
+"""Starts the trainer: several ranks through torchrun, and one rank from a server that has torch imported already."""
+
+import json
+import multiprocessing
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
+TIMEOUT = 240
+_server = multiprocessing.get_context("forkserver")
+_server.set_forkserver_preload(["trainer.cli", "torchvision", __name__])
+
+
+@dataclass
+class Result:
+    code: int
+    output: str
+    folder: Path
+
+    @property
+    def summary(self):
+        return json.loads((self.folder / "summary.json").read_text())
+
+    def checkpoint(self, name="last"):
+        return torch.load(self.folder / "checkpoints" / f"{name}.pt")
+
+    def scalars(self, tag, run=""):
+        events = EventAccumulator(str(self.folder / run), purge_orphaned_data=False).Reload()
+        return [(point.step, point.value) for point in events.Scalars(tag)] if tag in events.Tags()["scalars"] else []
+
+    def error(self):
+        """The one message of a failed run."""
+        assert self.code != 0, self.output
+        assert self.output.count("error: ") == 1 and 'trainer/cli.py", line' not in self.output, self.output
+        return self.output.partition("error: ")[2]
+
+
+def train(arguments, ranks=1, folder="run", check=True, env=None):
+    return command([*arguments.split(), f"run.dir={folder}"], ranks, folder, check, env)
+
+
+def command(arguments, ranks=1, folder="run", check=True, env=None):
+    with tempfile.NamedTemporaryFile("r") as log:
+        if ranks == 1:
+            process = _server.Process(
+                target=_main, args=(arguments, {**os.environ, **(env or {})}, os.getcwd(), log.name)
+            )
+            process.start()
+            process.join(TIMEOUT)
+            process.kill()
+            code = process.exitcode
+        else:
+            code = start(arguments, ranks, log.name, env).wait(TIMEOUT)
+        result = Result(code, log.read(), Path(folder))
+    assert result.code == 0 or not check, result.output
+    return result
+
+
+def start(arguments, ranks, log, env=None, launcher=()):
+    with open(log, "a") as output:
+        launcher = launcher or ["--standalone"]
+        full = [*TORCHRUN, *launcher, f"--nproc-per-node={ranks}", "-m", "trainer", *arguments]
+        return subprocess.Popen(full, stdout=output, stderr=output, env={**os.environ, **(env or {})})
+
+
+def train_on_two_nodes(arguments, folder="run"):
+    """Two torchrun agents. NCCL takes them for two hosts, so their ranks may share one GPU."""
+    port, agents = free_port(), []
+    for node in range(2):
+        launcher = ["--nnodes=2", f"--node-rank={node}", "--master-addr=127.0.0.1", f"--master-port={port}"]
+        env = {"NCCL_HOSTID": f"node{node}", "NCCL_SOCKET_IFNAME": "lo"}
+        agents.append(start([*arguments.split(), f"run.dir={folder}"], 1, f"{folder}.log", env, launcher))
+    try:
+        codes = [agent.wait(TIMEOUT) for agent in agents]
+    finally:
+        for agent in agents:
+            agent.kill()
+    result = Result(max(codes, key=abs), Path(f"{folder}.log").read_text(), Path(folder))
+    assert result.code == 0, result.output
+    return result
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+def wait_for(condition, seconds=90):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "waited in vain"
+        time.sleep(0.02)
+
+
+def assert_same_weights(found, expected, tolerance=1e-5):
+    torch.testing.assert_close(dict(found), dict(expected), atol=tolerance, rtol=0, check_device=False)
+
+
+def _main(arguments, env, folder, log):
+    from trainer.cli import main
+
+    os.environ.clear()
+    os.environ.update(env)
+    os.chdir(folder)
+    with open(log, "a") as output:
+        os.dup2(output.fileno(), 1)
+        os.dup2(output.fileno(), 2)
+    sys.exit(main(arguments))

@@ -1,0 +1,163 @@
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests.running import train
+from trainer import UserError
+from trainer.config.compose import replace
+from trainer.config.schema import Config, OptimConfig
+from trainer.data.order import Order
+from trainer.hardware.cpu import Cpu, read_cpu
+from trainer.hardware.gpu import Gpu
+from trainer.hardware.launch import Launch
+from trainer.optim import lr_factor
+from trainer.plan.facts import Machine, Workload
+from trainer.plan.placement import place
+from trainer.plan.speed import after_timing
+from trainer.plan.whole import make_plan
+
+GB = 10**9
+IMAGES = Workload("images", 50_000, 28 * GB, frozenset({2}), jpeg_engine=True, free_gpu_memory=80 * GB)
+SOCKETS = {0: tuple(range(64)), 1: tuple(range(64, 128))}
+
+
+def host(ranks=1, rank=0, gpus=8, capability=(9, 0), user_threads=None, **cpu):
+    cards = tuple(Gpu("card", capability, 80 * GB, numa_node=index // 4) for index in range(gpus))
+    cpu = Cpu(**{"allowed": tuple(range(128)), "numa": SOCKETS, "free_memory": 500 * GB} | cpu)
+    return Machine(Launch(rank, ranks, rank, ranks, user_threads), cpu, cards)
+
+
+def plan(machine, work=IMAGES, **changes):
+    config = replace(Config(), {key.replace("__", "."): value for key, value in changes.items()})
+    return make_plan(config, machine, place(config, machine), work)
+
+
+def values(*arguments, **changes):
+    return {name: setting.value for name, setting in plan(*arguments, **changes).settings().items()}
+
+
+def test_eight_ranks_share_a_containers_quota_on_their_own_sockets():
+    plans = [plan(host(8, rank, quota=48.0)) for rank in range(8)]
+    assert sum(p.cores.workers.value + p.cores.threads.value for p in plans) == 48
+    assert "cgroup quota" in plans[0].cores.workers.reason
+    assert sorted(core for p in plans[:4] for core in p.cores.bound_to) == list(SOCKETS[0])
+    assert sorted(core for p in plans[4:] for core in p.cores.bound_to) == list(SOCKETS[1])
+
+
+def test_ranks_arent_bound_when_that_would_cost_them_cores():
+    assert plan(host(4)).cores.bound_to == ()
+
+
+def test_precision_follows_the_card():
+    assert [values(host(capability=c))["precision"] for c in ((7, 5), (8, 0))] == ["fp16", "bf16"]
+    on_cpu = values(host(gpus=0))
+    assert on_cpu["precision"] == "fp32" and not any(on_cpu[k] for k in ("compile", "channels_last", "cudnn_benchmark"))
+
+
+def test_explicit_values_win():
+    chosen = values(
+        host(user_threads=3), speed__threads=5, data__workers=0, speed__channels_last=False, data__decode="cpu"
+    )
+    assert [chosen[name] for name in ("threads", "workers", "channels_last", "decode")] == [5, 0, False, "cpu"]
+    assert values(host(user_threads=3))["threads"] == 3
+
+
+def test_the_cache_goes_where_it_fits():
+    assert [values(host(), **c)["cache"] for c in ({}, {"data__cache": True}, {"data__decode": "cpu"})] == [
+        False,
+        "gpu",
+        "host",
+    ]
+    assert values(host(free_memory=GB), data__decode="cpu", data__cache=True)["cache"] is False
+
+
+def test_one_process_names_the_idle_gpus():
+    assert plan(host(gpus=3)).placement.idle_gpus == (1, 2)
+    assert plan(host(gpus=3), devices=[1]).placement.idle_gpus == ()
+    assert plan(host(gpus=3), strategy="dp").placement.devices == (0, 1, 2)
+
+
+@pytest.mark.parametrize(
+    ("machine", "changes", "cure"),
+    [
+        (host(4, gpus=2), {}, "--nproc-per-node=gpu"),
+        (host(2), {"strategy": "dp"}, "strategy=ddp"),
+        (host(gpus=2), {"devices": [2]}, "GPUs 0 to 1"),
+        (host(gpus=0), {"data__decode": "gpu"}, "data.decode=auto"),
+        (host(3), {"train__batch_size": 2}, "train.batch_size=3"),
+    ],
+)
+def test_an_impossible_launch_names_its_cure(machine, changes, cure):
+    with pytest.raises(UserError, match=cure):
+        plan(machine, **changes)
+
+
+def test_compile_and_graph_are_decided_by_the_timed_step():
+    speed = plan(host()).speed
+    decide = lambda *timing: [setting.value for setting in after_timing(speed, *timing)]  # noqa: E731
+    assert decide(0.015, 0.054, 17_000, None) == [True, False]
+    assert decide(0.015, 0.054, 1_000, None) == [False, False]
+    assert decide(0.001, 0.001, 17_000, None) == [False, True]
+    assert decide(0.001, 0.001, 17_000, "it prints") == [False, False]
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {
+            "proc/self/cgroup": "0::/pod/box",
+            "sys/fs/cgroup/pod/box/cpu.max": "max 100000",
+            "sys/fs/cgroup/pod/cpu.max": "150000 100000",
+        },
+        {"proc/self/cgroup": "0::/", "sys/fs/cgroup/cpu.max": "75000 50000"},
+        {
+            "proc/self/cgroup": "3:cpu,cpuacct:/docker/abc\n2:cpuset:/",
+            "sys/fs/cgroup/cpu,cpuacct/cpu.cfs_quota_us": "150000",
+            "sys/fs/cgroup/cpu,cpuacct/cpu.cfs_period_us": "100000",
+        },
+    ],
+)
+def test_quotas_are_read_from_either_cgroup_version(files, tmp_path):
+    for name, text in (files | {"sys/devices/system/node/node1/cpulist": "0-1,4"}).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text + "\n")
+    cpu = read_cpu(tmp_path, {"SLURM_CPUS_PER_TASK": "6"})
+    assert (cpu.quota, cpu.slurm, cpu.numa, cpu.usable()[0]) == (1.5, 6, {1: (0, 1, 4)}, 1)
+
+
+def test_a_users_omp_threads_win_and_torchruns_default_doesnt():
+    Path("pools.py").write_text("""
+import threadpoolctl, torch
+from toy import Toy, Noisy  # a Recipe
+fetch = Noisy.__getitem__
+def checked(self, index):
+    assert {pool["num_threads"] for pool in threadpoolctl.threadpool_info()} | {torch.get_num_threads()} == {1}
+    return fetch(self, index)
+Noisy.__getitem__ = checked
+""")
+    short = "train.batch_size=20 train.max_steps=2"
+    assert "OMP" not in train(f"recipe=toy {short}", 2).summary["settings"]["threads"]["reason"]
+    own = train(f"recipe=toy {short}", 2, folder="own", env={"OMP_NUM_THREADS": "1"}).summary["settings"]["threads"]
+    assert own == {"value": 1, "reason": "your OMP_NUM_THREADS"}
+    train(f"recipe=pools {short} speed.threads=3 data.workers=1", folder="workers")
+
+
+@given(st.integers(1, 5), st.integers(5, 30), st.integers(30, 99), st.integers(0, 2))
+def test_ranks_together_get_the_batches_of_one(ranks, batch, samples, skipped):
+    def steps(rank, size):
+        order = Order(3, batch, rank, size, first_position=skipped, epochs=2)
+        return [ticket.indices.tolist() for ticket in order.tickets(samples) if ticket]
+
+    shares = [steps(rank, ranks) for rank in range(ranks)]
+    assert [[index for share in step for index in share] for step in zip(*shares, strict=True)] == steps(0, 1)
+    validation = [Order(3, batch, rank, ranks, training=False, epochs=1).tickets(samples) for rank in range(ranks)]
+    assert [i for tickets in validation for t in tickets if t for i in t.indices] == list(range(samples))
+
+
+def test_schedules():
+    assert [lr_factor(OptimConfig(schedule="cosine"), step, 0, 14, 4) for step in (0, 3, 4, 9)] == [0.25, 1, 1, 0.5]
+    assert [lr_factor(OptimConfig(schedule="step"), 0, e, None, 0) for e in (29, 30, 60)] == pytest.approx(
+        [1, 0.1, 0.01]
+    )

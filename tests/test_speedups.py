@@ -1,0 +1,83 @@
+from pathlib import Path
+
+import pytest
+
+from tests.reference import SGD, plain_loop
+from tests.running import assert_same_weights, train
+
+BACKEND = """
+import functools, torch
+from toy import Toy  # a Recipe
+def backend(graph, inputs):
+    {body}
+torch.compile = functools.partial(torch.compile, backend=backend)
+"""
+
+
+def test_a_compiled_model_keeps_its_results_and_its_state_dict():
+    Path("traced.py").write_text(BACKEND.format(body="print('traced'); return graph"))
+    run = train(f"{SGD} recipe=traced train.max_steps=8 speed.compile=true")
+    assert run.output.count("traced\n") == 1
+    assert_same_weights(run.checkpoint()["model"], plain_loop(8)[0])
+
+
+def test_a_failed_compile_falls_back_to_eager():
+    Path("broken.py").write_text(BACKEND.format(body="raise OSError('no compiler')"))
+    run = train(f"{SGD} recipe=broken train.max_steps=8 speed.compile=true strategy=ddp")
+    assert run.summary["settings"]["compile"]["value"] is False and "the run is eager" in run.output
+    assert_same_weights(run.checkpoint()["model"], plain_loop(8)[0])
+
+
+@pytest.mark.gpu
+def test_channels_last_and_cudnn_benchmark_switch_themselves_off():
+    settings = train("recipe=convs recipe.ragged=true train.batch_size=8 optim.name=sgd data.workers=1").summary[
+        "settings"
+    ]
+    assert [settings[name]["value"] for name in ("channels_last", "cudnn_benchmark", "cuda_graph")] == [False] * 3
+    assert ".view()" in settings["channels_last"]["reason"] and "keep changing" in settings["cudnn_benchmark"]["reason"]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("how", ["speed.cuda_graph=false", "strategy=ddp", "speed.precision=fp16"])
+def test_the_loop_never_waits_for_the_gpu(how):
+    run = train(f"recipe=toy train.batch_size=20 train.max_steps=60 train.clip_norm=1 data.workers=1 {how}")
+    assert run.summary["ranks"][0]["syncs"] == []
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "how", ["optim.name=sgd", "optim.name=adamw optim.lr=0.01", "train.accumulate=2 train.ema_decay=0.9"]
+)
+def test_a_graph_gives_the_eager_weights(how):
+    settings = f"{SGD} recipe.tensors=true recipe.dropout=0.2 recipe.samples=400 train.max_steps=200"
+    settings += f" optim.schedule=cosine train.clip_norm=0.5 {how}"
+    graph, eager = train(settings), train(f"{settings} speed.cuda_graph=false", folder="eager")
+    assert graph.summary["settings"]["cuda_graph"]["value"] is True, graph.output
+    assert graph.summary["ranks"][0]["phases"]["graph"] > 0
+    assert_same_weights(graph.checkpoint()["model"], eager.checkpoint()["model"])
+    assert_same_weights(graph.checkpoint().get("ema", {}), eager.checkpoint().get("ema", {}))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("line", "reason"),
+    [
+        ("loss.item()", "waits for the GPU at"),
+        ("self.calls = getattr(self, 'calls', 0) + 1", "recipe.calls changes"),
+        ("torch.cuda.current_stream().query()", "capture failed"),
+    ],
+)
+def test_an_unsafe_step_runs_eagerly_and_says_why(line, reason):
+    Path("unsafe.py").write_text(f"""
+import torch, toy
+class Unsafe(toy.Toy):  # a Recipe
+    def loss(self, model, batch):
+        loss = super().loss(model, batch)
+        {line}
+        return loss
+""")
+    settings = f"{SGD} recipe.tensors=true recipe.dropout=0.2 train.max_steps=60"
+    run = train(f"{settings} recipe=unsafe speed.cuda_graph=true")
+    assert run.summary["settings"]["cuda_graph"]["value"] is False and reason in run.output, run.output
+    eager = train(f"{settings} speed.cuda_graph=false", folder="eager")
+    assert_same_weights(run.checkpoint()["model"], eager.checkpoint()["model"])

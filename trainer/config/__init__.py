@@ -1,0 +1,1 @@
+"""From the command line and YAML to frozen dataclasses. Hydra is used nowhere else."""

@@ -1,0 +1,182 @@
+"""Composes the config with Hydra: the schema, the recipe's YAML, the user's file, then the overrides."""
+
+import dataclasses
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+import yaml
+from hydra import compose, initialize_config_module
+from hydra.core.config_store import ConfigStore
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.errors import HydraException
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from trainer.config import catalog
+from trainer.config.schema import Config
+from trainer.config.typed import build, convert, flatten, spell
+from trainer.messages import UserError, suggest
+from trainer.recipe import Recipe
+
+PATH_KEYS = ("data.path", "run.dir")
+# Setting the key on the left clears the default of the key on the right.
+ALTERNATIVES = {"train.batch_per_device": "train.batch_size", "train.max_steps": "train.epochs"}
+
+
+def load(overrides: Sequence[str], file: Path | None = None) -> tuple[Config, type[Recipe]]:
+    """The config and the recipe class for a command line."""
+    given = dict(map(split_override, overrides))
+    from_file, groups = _read_file(file)
+    name = given.pop("recipe", None) or from_file.get("recipe", {}).get("name")
+    name = _checked_recipe_name(name)
+
+    module = _compose(name, {}, {}, [])["recipe"].get("module", name)
+    recipe = catalog.load_recipe(name, from_file.get("recipe", {}).get("module", module))
+    options = catalog.recipe_options(recipe)
+    defaults = {option: default for option, (_, default) in options.items()}
+    baseline = flatten(_compose(name, defaults, {}, []))
+    arguments = [_for_hydra(key, value, baseline) for key, value in given.items()]
+    values = _compose(name, defaults, from_file, groups + arguments)
+
+    chosen = {key.lstrip("+") for key in given} | set(flatten(from_file))
+    chosen |= {key for key, value in flatten(values).items() if value != baseline.get(key)}
+    config = build(Config, values)
+    if config.data.path is None:
+        demo = recipe.demo(torch.cuda.device_count() > 0)
+        config = replace(config, {key: value for key, value in demo.items() if key not in chosen})
+    added = {key.lstrip("+").removeprefix("recipe.") for key in given if key.startswith("+")}
+    config = dataclasses.replace(config, recipe=_checked_options(config.recipe, options, added) | {"name": name})
+    return _settle_alternatives(config, chosen), recipe
+
+
+def replace(config: Config, changes: dict[str, Any]) -> Config:
+    """A copy of `config` with the given dotted keys changed."""
+    values = as_dict(config)
+    for key, value in changes.items():
+        group, _, name = key.rpartition(".")
+        (values[group] if group else values)[name] = value
+    return build(Config, values)
+
+
+def as_dict(config: Config) -> dict[str, Any]:
+    return yaml.safe_load(to_yaml(config))
+
+
+def to_yaml(config: Config) -> str:
+    return yaml.safe_dump(dataclasses.asdict(config), sort_keys=False, allow_unicode=True)
+
+
+def split_override(override: str) -> tuple[str, str]:
+    key, equals, value = override.partition("=")
+    if not equals:
+        raise UserError(f"'{override}' isn't an override. Write key=value, such as recipe=resnet50 or optim.lr=0.1.")
+    return key, value
+
+
+def _checked_recipe_name(name: str | None) -> str:
+    names = catalog.recipe_names()
+    if name is None:
+        raise UserError(f"Name a recipe, such as recipe=resnet50. Choose from: {', '.join(names)}.")
+    name = name.removesuffix(".py")
+    if name not in names and not (name.isidentifier() and Path(f"{name}.py").is_file()):
+        raise UserError(f"Unknown recipe '{name}'. {suggest(name, names)} Your own goes in ./NAME.py.")
+    if name in catalog.yaml_recipes(catalog.BUILT_IN_CONF) and name in catalog.yaml_recipes(catalog.user_conf()):
+        raise UserError(f"conf/recipe/{name}.yaml has the name of a built-in recipe. Give it another name.")
+    return name
+
+
+def _read_file(file: Path | None) -> tuple[dict[str, Any], list[str]]:
+    """The values in the user's config file, and the groups that its defaults list selects."""
+    if file is None:
+        conf = catalog.user_conf()
+        return _read_file(conf / "config.yaml") if conf and (conf / "config.yaml").is_file() else ({}, [])
+    try:
+        content: Any = OmegaConf.to_container(OmegaConf.create(_yaml_text(file)))
+    except (OSError, ValueError, AssertionError, yaml.YAMLError, OmegaConfBaseException) as error:
+        raise UserError(f"Can't read {file} as YAML: {' '.join(str(error).split())}") from None
+    if not isinstance(content, dict):
+        raise UserError(f"{file} must hold keys and values, as `python -m trainer recipe=NAME --cfg job` prints them.")
+    selected = {k: v for entry in content.pop("defaults", []) if isinstance(entry, dict) for k, v in entry.items()}
+    if not isinstance(content.setdefault("recipe", {}), dict):
+        content["recipe"] = {"name": content["recipe"]}
+    if "recipe" in selected:
+        content["recipe"]["name"] = selected.pop("recipe")
+    return content, [f"+{group}={option}" for group, option in selected.items()]
+
+
+def _yaml_text(file: Path) -> str:
+    raw = file.read_bytes()
+    return raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+
+
+def _for_hydra(key: str, value: str, known: dict[str, Any]) -> str:
+    bare = key.lstrip("+")
+    conf = catalog.user_conf()
+    if conf and bare not in known and (conf / bare).is_dir():
+        choices = sorted(path.stem for path in (conf / bare).glob("*.yaml"))
+        if value not in choices:
+            raise UserError(f"There is no conf/{bare}/{value}.yaml. {suggest(value, choices)}")
+        return f"+{bare}={value}"
+    if bare not in known and not (key.startswith("+") and bare.startswith("recipe.")):
+        raise UserError(f"Unknown key {bare}. {suggest(bare, ['recipe', *known])}")
+    try:
+        several = OverridesParser.create().parse_override(f"{bare}={value}").is_sweep_override()
+    except HydraException:
+        return f"++{bare}={_quoted(value)}"  # Hydra's grammar refuses accents and brackets, and file names have them.
+    if bare in PATH_KEYS and value != "null" and value[:1] not in "'\"":
+        return f"++{bare}={_quoted(value)}"
+    if several:
+        raise UserError(f"{bare}={value} gives several values. Add --multirun to run each, or write a list as [a,b].")
+    return f"++{bare}={value}"
+
+
+def _quoted(text: str) -> str:
+    return "'" + re.sub(r"(\\*)('|$)", lambda m: m[1] * 2 + ("\\'" if m[2] else ""), text) + "'"
+
+
+def _compose(name: str, options: dict[str, Any], from_file: dict[str, Any], overrides: list[str]) -> dict[str, Any]:
+    store, conf = ConfigStore.instance(), catalog.user_conf()
+    store.store("schema", as_dict(Config(recipe={"name": name, **options})))
+    store.store("user_file", from_file)
+    has_yaml = name in catalog.yaml_recipes(catalog.BUILT_IN_CONF) + catalog.yaml_recipes(conf)
+    search = [f"hydra.searchpath=[{_quoted(f'file://{conf}')}]"] if conf else []
+    try:
+        with initialize_config_module("trainer.conf", version_base="1.3"):
+            composed = compose("config", [f"recipe={name}"] * has_yaml + [*search, *overrides])
+        return OmegaConf.to_container(composed, resolve=True, throw_on_missing=True)  # type: ignore[return-value]
+    except (HydraException, OmegaConfBaseException, yaml.YAMLError) as error:
+        reason = " ".join(str(error).partition("\n\n")[0].split())
+        raise UserError(f"The config doesn't compose: {reason}") from None
+
+
+def _checked_options(values: dict[str, Any], options: dict[str, tuple[Any, Any]], added: set[str]) -> dict[str, Any]:
+    for name in values.keys() - options.keys() - added - {"name", "module"}:
+        if name in {field.name for field in dataclasses.fields(Config)}:
+            raise UserError(f"To set {name} from a recipe's YAML, make its first line `# @package _global_`.")
+        hint = suggest(f"recipe.{name}", (f"recipe.{option}" for option in options)) if options else ""
+        raise UserError(f"Unknown key recipe.{name}. {hint} A recipe declares an option as a class attribute.")
+    return {name: convert(value, options.get(name, (Any,))[0], f"recipe.{name}") for name, value in values.items()}
+
+
+def _settle_alternatives(config: Config, chosen: set[str]) -> Config:
+    flat = flatten(as_dict(config))
+    cleared = {
+        other: None for key, other in ALTERNATIVES.items() if key in chosen and flat[key] and other not in chosen
+    }
+    train = replace(config, cleared).train
+    if train.batch_size and train.batch_per_device:
+        if "train.batch_per_device" in chosen:
+            raise UserError(
+                f"train.batch_size={spell(train.batch_size)} and train.batch_per_device="
+                f"{spell(train.batch_per_device)} are alternatives. Give one, or set the other to null."
+            )
+        loser = "batch_per_device" if "train.batch_size" in chosen else "batch_size"
+        train = dataclasses.replace(train, **{loser: None})  # type: ignore[arg-type]
+    if not (train.batch_size or train.batch_per_device):
+        raise UserError("Set train.batch_size or train.batch_per_device.")
+    if not (train.epochs or train.max_steps):
+        raise UserError("Set train.epochs or train.max_steps.")
+    return dataclasses.replace(config, train=train)

@@ -1,0 +1,93 @@
+"""Every config key, with its type, default and help."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+Auto = Literal["auto"]
+Precision = Literal["fp32", "tf32", "bf16", "fp16", "fp64"]
+
+
+def key(default: Any, about: str, least: float | None = None, most: float | None = None) -> Any:
+    return field(default=default, metadata={"about": about, "least": least, "most": most})
+
+
+@dataclass(frozen=True)
+class DataConfig:
+    path: str | None = key(None, "the recipe's file or folder; without it a built-in recipe runs a demo")
+    workers: Auto | int = key("auto", "loader processes per rank", 0)
+    prefetch: int = key(2, "batches that each worker prepares ahead", 1)
+    decode: Auto | Literal["cpu", "gpu"] = key("auto", "where images are decoded and cropped")
+    cache: Auto | bool = key("auto", "keep tensors on the GPU, and decoded images in GPU or host memory")
+    max_bad_share: float = key(0.05, "stop when more than this share of the images is unreadable", 0, 1)
+
+
+@dataclass(frozen=True)
+class TrainConfig:
+    batch_size: int | None = key(64, "samples per optimizer step over all devices", 1)
+    batch_per_device: int | None = key(None, "instead of batch_size; the global batch grows with the devices", 1)
+    epochs: int | None = key(10, "passes over the training data", 1)
+    max_steps: int | None = key(None, "optimizer steps; with epochs also given, the first limit reached ends it", 1)
+    accumulate: Auto | int = key("auto", "micro-batches per step; auto splits when memory runs out", 1)
+    clip_norm: float | None = key(None, "clip the gradient to this norm", 1e-12)
+    sync_batchnorm: bool = key(False, "BatchNorm statistics over all ranks (DDP on GPUs)")
+    ema_decay: float | None = key(None, "also keep, validate and save a moving average of the weights", 0, 1)
+    validate_every: int = key(1, "epochs between validations; the last step is always validated; 0 turns it off", 0)
+
+
+@dataclass(frozen=True)
+class OptimConfig:
+    name: Literal["sgd", "adam", "adamw"] = key("adamw", "the optimizer")
+    lr: float = key(1e-3, "learning rate", 0)
+    momentum: float = key(0.9, "SGD's momentum, or Adam's first beta", 0, 0.999999)
+    weight_decay: float = key(0.0, "weight decay", 0)
+    schedule: Literal["constant", "cosine", "step"] = key("constant", "learning-rate schedule, applied every step")
+    warmup_epochs: float = key(0.0, "epochs of linear warm-up before the schedule", 0)
+    step_epochs: int = key(30, "epochs between drops of the step schedule", 1)
+    step_gamma: float = key(0.1, "factor of each drop", 0)
+
+
+@dataclass(frozen=True)
+class SpeedConfig:
+    precision: Auto | Precision = key("auto", "arithmetic; bf16 and fp16 are mixed precision")
+    threads: Auto | int = key("auto", "torch, OpenMP and BLAS threads per rank", 1)
+    numa: Auto | bool = key("auto", "bind each rank to the cores next to its GPU")
+    cudnn_benchmark: Auto | bool = key("auto", "time cuDNN's kernels for each convolution shape")
+    channels_last: Auto | bool = key("auto", "the memory layout that tensor cores prefer for convolutions")
+    fused_optimizer: Auto | bool = key("auto", "update all weights in one kernel")
+    compile: Auto | bool = key("auto", "torch.compile the model")
+    cuda_graph: Auto | bool = key("auto", "replay the whole step as one CUDA graph")
+    bucket_mb: float = key(25.0, "size of DDP's gradient buckets", 0.001)
+    compress_gradients: Literal["none", "bf16", "fp16"] = key("none", "exchange gradients in 16 bits")
+    find_unused_parameters: Auto | bool = key("auto", "let DDP handle parameters that a step doesn't use")
+
+
+@dataclass(frozen=True)
+class CheckpointConfig:
+    every_steps: int | None = key(None, "save every N steps", 1)
+    every_minutes: float | None = key(5.0, "save every N minutes", 1e-6)
+    keep: int = key(3, "checkpoints kept, last.pt included", 1)
+
+
+@dataclass(frozen=True)
+class LogConfig:
+    every_steps: Auto | int = key("auto", "steps per point in TensorBoard; auto is one every 1 to 10 seconds", 1)
+
+
+@dataclass(frozen=True)
+class RunConfig:
+    dir: str | None = key(None, "the run folder, runs/<recipe>/<time> by default; one with a checkpoint resumes")
+
+
+@dataclass(frozen=True)
+class Config:
+    recipe: dict[str, Any] = field(default_factory=dict)
+    strategy: Auto | Literal["single", "dp", "ddp"] = key("auto", "auto is ddp under several processes, else single")
+    devices: Auto | tuple[int, ...] = key("auto", "GPU indices for single or dp, such as [0,1]", 0)
+    seed: int = key(0, "seeds the weights, the sample order, augmentation and dropout", 0, 2**63 - 1)
+    data: DataConfig = DataConfig()
+    train: TrainConfig = TrainConfig()
+    optim: OptimConfig = OptimConfig()
+    speed: SpeedConfig = SpeedConfig()
+    checkpoint: CheckpointConfig = CheckpointConfig()
+    log: LogConfig = LogConfig()
+    run: RunConfig = RunConfig()

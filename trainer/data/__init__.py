@@ -1,0 +1,1 @@
+"""From a torch Dataset to batches on the device."""

@@ -1,0 +1,120 @@
+"""Batches of any structure: walking their tensors, and dividing them by samples."""
+
+import copy
+import dataclasses
+import math
+from collections.abc import Callable, Iterator, Mapping
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+import torch
+
+from trainer.messages import UserError, notice
+
+
+class Part(NamedTuple):
+    """What a recipe's loss receives, and the number of samples in it."""
+
+    data: Any
+    size: int
+
+
+# One rank's share of a step. It arrives in several parts only when a recipe's own collate made them.
+Batch = list[Part]
+
+
+def even_slices(total: int, count: int) -> list[slice]:
+    """`count` adjacent slices that cover `total` items and differ in length by at most one."""
+    ends = list(accumulate(total // count + (index < total % count) for index in range(count)))
+    return [slice(start, end) for start, end in zip([0, *ends], ends, strict=False)]
+
+
+def leaves(data: Any) -> Iterator[Any]:
+    children = _children(data)
+    if children is None:
+        yield data
+    else:
+        for child in children:
+            yield from leaves(child)
+
+
+def tensors(data: Any) -> list[torch.Tensor]:
+    return [leaf for leaf in leaves(data) if isinstance(leaf, torch.Tensor)]
+
+
+def map_tensors(function: Callable[[torch.Tensor], Any], data: Any) -> Any:
+    if isinstance(data, torch.Tensor):
+        return function(data)
+    children = _children(data)
+    return data if children is None else _rebuild(data, [map_tensors(function, child) for child in children])
+
+
+def to_device(data: Any, device: torch.device, float64: bool) -> Any:
+    """Move a batch, casting between float32 and float64 so that it matches the model."""
+
+    def move(tensor: torch.Tensor) -> torch.Tensor:
+        if device.type == "cuda" and tensor.is_cpu and not tensor.is_sparse:
+            tensor = tensor.pin_memory()
+        return match_floats(tensor.to(device, non_blocking=True), float64)
+
+    if isinstance(data, torch.Tensor):
+        return move(data)
+    if hasattr(data, "to"):  # PackedSequence, a tokenizer's output, a graph batch
+        return data.to(device)
+    children = _children(data)
+    return data if children is None else _rebuild(data, [to_device(child, device, float64) for child in children])
+
+
+def match_floats(tensor: torch.Tensor, float64: bool) -> torch.Tensor:
+    if tensor.dtype == torch.float64 and not float64:
+        notice("float64 data is cast to float32, which is many times faster. speed.precision=fp64 keeps it.")
+        return tensor.float()
+    return tensor.double() if float64 and tensor.is_floating_point() else tensor
+
+
+def divide(batch: Batch, count: int) -> Batch:
+    """The same samples in `count` parts or more, as far as there are samples to go round."""
+    if len(batch) >= count:
+        return batch
+    pieces = math.ceil(count / len(batch))
+    return [
+        Part(_select(part.data, rows, part.size), rows.stop - rows.start)
+        for part in batch
+        for rows in even_slices(part.size, min(pieces, part.size))
+    ]
+
+
+def _select(data: Any, rows: slice, size: int) -> Any:
+    children = _children(data)
+    if isinstance(data, torch.Tensor) and data.shape[:1] == (size,):
+        return data[rows]
+    if children is None:
+        raise UserError(
+            "The batch that the recipe's collate made can't be cut into smaller ones. "
+            "Set train.accumulate=N, which collates each micro-batch separately."
+        )
+    if isinstance(data, list | tuple) and len(data) == size and all(isinstance(item, str | bytes) for item in data):
+        return data[rows]
+    return _rebuild(data, [_select(child, rows, size) for child in children])
+
+
+def _children(data: Any) -> list[Any] | None:
+    if isinstance(data, list | tuple):
+        return list(data)
+    if isinstance(data, Mapping):
+        return list(data.values())
+    if dataclasses.is_dataclass(data):
+        return [getattr(data, field.name) for field in dataclasses.fields(data)]
+    return None
+
+
+def _rebuild(like: Any, children: list[Any]) -> Any:
+    if isinstance(like, list | tuple):
+        return type(like)(*children) if hasattr(like, "_fields") else type(like)(children)
+    rebuilt = copy.copy(like)
+    if isinstance(like, Mapping):
+        rebuilt.update(zip(like, children, strict=True))
+    else:
+        for field, child in zip(dataclasses.fields(like), children, strict=True):
+            object.__setattr__(rebuilt, field.name, child)
+    return rebuilt

@@ -1,0 +1,58 @@
+"""Chooses the way from a data set to the device, and hands out its batches an epoch at a time."""
+
+from collections.abc import Callable, Iterator, Sized
+from functools import partial
+from typing import Any
+
+from torch.utils.data import Dataset
+
+from trainer.data.batches import Batch
+from trainer.data.order import Order
+from trainer.data.prefetch import Prefetcher
+from trainer.data.resident import index_batches
+from trainer.data.sources import Assembly, SampleSource, Source, read_stream
+from trainer.data.workers import load_stream, load_tickets
+from trainer.plan.whole import Plan
+
+
+class Feed:
+    """One unbroken stream over all epochs, so that workers start once and read ahead across each epoch's end."""
+
+    def __init__(
+        self, dataset: Dataset[Any], kind: str, assembly: Assembly, order: Order, plan: Plan, source: Source | None
+    ) -> None:
+        self.num_workers = workers = 0 if kind == "tensors" else plan.cores.workers.value
+        self.agree: Callable[[bool], bool] | None = None  # whether every rank has a batch, for streams
+        self._batches: Iterator[Batch | None]
+        if kind == "tensors":
+            self._batches = index_batches(dataset, assembly, order, cached=plan.cache.value == "gpu")
+            return
+        source = source or SampleSource(dataset, assembly, order.seed)
+        if kind == "stream":
+            loaded = load_stream(partial(read_stream, dataset, assembly, order), workers, plan.prefetch.value)  # type: ignore[arg-type]
+        else:
+            assert isinstance(dataset, Sized)
+            loaded = load_tickets(source.load, order.tickets(len(dataset)), workers, plan.prefetch.value)
+        if workers and assembly.device.type == "cuda":
+            self._batches = Prefetcher(loaded, source.finish, assembly.device)
+        else:
+            self._batches = (None if item is None else source.finish(item) for item in loaded)
+
+    def __iter__(self) -> Iterator[Batch]:
+        """The rest of the current epoch."""
+        while True:
+            batch = next(self._batches, None)
+            if self.agree and not self.agree(batch is not None):
+                while batch is not None:  # This rank's stream was the longer one.
+                    batch = next(self._batches, None)
+            if batch is None:
+                return
+            yield batch
+
+    @property
+    def busy_seconds(self) -> float:
+        """Time that the prefetch thread has spent finishing batches."""
+        return getattr(self._batches, "busy_seconds", 0.0)
+
+    def close(self) -> None:
+        self._batches.close()  # type: ignore[attr-defined]

@@ -1,0 +1,69 @@
+"""Finishes batches on a side stream, in a thread, while the step runs."""
+
+import queue
+import threading
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from trainer.data.batches import Batch, tensors
+
+AHEAD = 3
+
+
+class Prefetcher(Iterator[Batch | None]):
+    def __init__(self, loaded: Iterator[Any], finish: Callable[[Any], Batch], device: torch.device) -> None:
+        self.busy_seconds = 0.0
+        self._device = device
+        self._ready: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        # A slot comes back with the event that ends its batch's step, so the host can't run far ahead of the GPU.
+        self._slots: queue.SimpleQueue[torch.cuda.Event | bool] = queue.SimpleQueue()
+        self._holding = False
+        for _ in range(AHEAD):
+            self._slots.put(True)
+        self._thread = threading.Thread(target=self._run, args=(loaded, finish), name="prefetch", daemon=True)
+        self._thread.start()
+
+    def __next__(self) -> Batch | None:
+        stream = torch.cuda.current_stream(self._device)
+        if self._holding:
+            self._slots.put(stream.record_event(torch.cuda.Event(blocking=True)))
+        item = self._ready.get()
+        if isinstance(item, BaseException):
+            self._ready.put(item)
+            raise item
+        self._holding = item is not None
+        if item is None:
+            return None
+        batch, finished = item
+        stream.wait_event(finished)
+        for tensor in tensors(batch):
+            if tensor.is_cuda and not tensor.is_sparse:
+                tensor.record_stream(stream)
+        return batch
+
+    def close(self) -> None:
+        self._slots.put(False)
+        self._thread.join(timeout=5)
+
+    def _run(self, loaded: Iterator[Any], finish: Callable[[Any], Batch]) -> None:
+        try:
+            torch.cuda.set_device(self._device)
+            # High priority: its small kernels then slip in between the step's large ones.
+            with torch.cuda.stream(stream := torch.cuda.Stream(priority=-1)):
+                for item in loaded:
+                    if item is None:
+                        self._ready.put(None)
+                        continue
+                    if (slot := self._slots.get()) is False:
+                        return
+                    if slot is not True:
+                        slot.synchronize()
+                    started = time.perf_counter()
+                    self._ready.put((finish(item), stream.record_event()))
+                    self.busy_seconds += time.perf_counter() - started
+            self._ready.put(StopIteration())
+        except BaseException as error:
+            self._ready.put(error)

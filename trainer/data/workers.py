@@ -1,0 +1,90 @@
+"""Runs the loading half in worker processes that last for the whole run."""
+
+import os
+import signal
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, Dataset, IterableDataset
+
+from trainer.data.batches import map_tensors
+from trainer.data.order import Ticket
+from trainer.hardware.cpu import limit_threads
+from trainer.hardware.process import die_with_parent
+from trainer.messages import UserError
+
+
+def load_tickets(
+    load: Callable[[Ticket], Any], tickets: Iterator[Ticket | None], workers: int, prefetch: int
+) -> Iterator[Any]:
+    if not workers:
+        return (None if ticket is None else load(ticket) for ticket in tickets)
+    return _start(_Loading(load), workers, prefetch, sampler=tickets)
+
+
+def load_stream(read: Callable[[], Iterator[Any]], workers: int, prefetch: int) -> Iterator[Any]:
+    return _start(_Streaming(read), 1, prefetch) if workers else read()
+
+
+class _Loading(Dataset[Any]):
+    def __init__(self, load: Callable[[Ticket], Any]) -> None:
+        self._load = load
+
+    def __getitem__(self, ticket: Ticket | None) -> Any:
+        try:
+            return None if ticket is None else self._load(ticket)
+        except UserError as error:
+            return error  # Raised here, DataLoader would bury its message in a traceback.
+
+
+class _Streaming(IterableDataset[Any]):
+    def __init__(self, read: Callable[[], Iterator[Any]]) -> None:
+        self._read = read
+
+    def __iter__(self) -> Iterator[Any]:
+        try:
+            yield from self._read()
+        except UserError as error:
+            yield error
+
+
+def _start(dataset: Dataset[Any], workers: int, prefetch: int, **options: Any) -> Iterator[Any]:
+    loader = _Loader(
+        dataset,
+        batch_size=None,
+        num_workers=workers,
+        prefetch_factor=prefetch,
+        collate_fn=_share,
+        worker_init_fn=_prepare_worker,
+        multiprocessing_context="fork",
+        generator=torch.Generator(),
+        **options,
+    )
+    return _raise_errors(iter(loader))
+
+
+class _Loader(DataLoader[Any]):
+    def check_worker_number_rationality(self) -> None:
+        """More workers than cores is right for slow storage, and the diagnosis says when it is wrong."""
+
+
+def _raise_errors(loaded: Iterator[Any]) -> Iterator[Any]:
+    for item in loaded:
+        if isinstance(item, UserError):
+            raise item
+        yield item
+
+
+def _share(loaded: Any) -> Any:
+    # Left to the queue's thread, a full /dev/shm loses the batch and the run waits for ever.
+    map_tensors(lambda tensor: tensor if tensor.is_sparse else tensor.share_memory_(), loaded)
+    return loaded
+
+
+def _prepare_worker(_: int) -> None:
+    # torchrun and the terminal signal a whole process group, and the rank needs its workers until it has saved.
+    os.setpgid(0, 0)
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    die_with_parent()
+    limit_threads(1)

@@ -1,0 +1,78 @@
+"""Shows a failure once per node, with its cure where one is known."""
+
+import os
+import re
+import sys
+import time
+import traceback
+
+import torch
+
+from trainer.hardware.launch import attempt_folder
+from trainer.messages import UserError
+
+CURES = {
+    r"shared memory|/dev/shm|</torch_\w+>|Bus error": (
+        "The loader ran out of shared memory (/dev/shm). Enlarge it (docker run --shm-size=8g or --ipc=host), "
+        "or lower data.workers and data.prefetch; data.workers=0 needs none."
+    ),
+    r"DataLoader worker .*(killed by signal|exited unexpectedly)": (
+        "A loader worker died. If it was killed, the host probably ran out of memory: lower data.workers, or set "
+        "data.cache=false. If it crashed, data.workers=0 shows where."
+    ),
+    r"Expected to have finished reduction": (
+        "A step left some parameters unused, which DDP must be told about. Set speed.find_unused_parameters=true."
+    ),
+    r"view size is not compatible": "Replace .view() with .reshape() in the model, or set speed.channels_last=false.",
+}
+OUT_OF_MEMORY = (
+    "Memory ran out. Set train.accumulate to a larger number, which splits each step and keeps the global batch, "
+    "or set data.cache=false. Another process may also be holding memory on the card."
+)
+LOST_PEER = r"Connection (closed|reset) by peer|Broken pipe|remote process exited|Read error|Failed to (recv|send)"
+
+
+def report(error: BaseException) -> int:
+    """Returns the exit code."""
+    in_job = os.environ.get("WORLD_SIZE", "1") != "1"
+    lost_peer = in_job and isinstance(error, RuntimeError) and re.search(LOST_PEER, str(error))
+    if lost_peer:
+        time.sleep(1)  # An effect, not a cause: give the rank that failed the first word.
+    if not first_to_speak():
+        return 1
+    rank = f" on rank {os.environ['RANK']}" if in_job else ""
+    if isinstance(error, UserError):
+        text = f"error: {error}"
+    elif lost_peer:
+        text = f"error: rank {os.environ['RANK']} lost contact with another rank. The cause is in that rank's output."
+    elif cure := _cure(error):
+        text = f"error{rank}: {type(error).__name__}: {str(error).strip().splitlines()[-1][:300]}\n{cure}"
+    else:
+        text = f"{''.join(traceback.format_exception(error))}error{rank}: the exception above is the root cause."
+    print(text, file=sys.stderr, flush=True)
+    return 2 if isinstance(error, UserError) else 1
+
+
+def first_to_speak() -> bool:
+    """True for one rank of each node. The others pause, since torchrun ends all ranks as soon as one exits."""
+    folder = attempt_folder()
+    try:
+        if folder:
+            (folder / "failed").touch(exist_ok=False)
+    except FileExistsError:
+        time.sleep(1)
+        return False
+    except OSError:
+        pass
+    return True
+
+
+def _cure(error: BaseException) -> str | None:
+    if isinstance(error, torch.OutOfMemoryError | MemoryError):
+        return OUT_OF_MEMORY
+    if isinstance(error, ConnectionError | EOFError | FileNotFoundError) and any(
+        frame.name == "rebuild_storage_fd" for frame in traceback.extract_tb(error.__traceback__)
+    ):
+        return list(CURES.values())[1]  # The worker died while it handed a batch over.
+    text = str(error) if isinstance(error, RuntimeError | OSError) else ""
+    return next((cure for pattern, cure in CURES.items() if re.search(pattern, text)), None)

@@ -1,0 +1,43 @@
+"""Writing a file so that a reader, or a crash, finds the old one or the new one and never a part."""
+
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, BinaryIO
+
+PARTIAL_SUFFIX = ".partial"
+
+
+@contextmanager
+def replacing(path: Path, *, durable: bool = False) -> Iterator[BinaryIO]:
+    """Yield a file that becomes `path` once it is complete. `durable` also survives a power cut."""
+    partial = path.with_name(f".{os.getpid()}.{path.name}{PARTIAL_SUFFIX}")
+    try:
+        with partial.open("wb") as file:
+            yield file
+            if durable:
+                file.flush()
+                os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        if partial.exists():
+            partial.unlink()
+    if durable:
+        folder = os.open(path.parent, os.O_RDONLY)
+        try:
+            os.fsync(folder)
+        finally:
+            os.close(folder)
+
+
+def write_text(path: Path, text: str) -> None:
+    with replacing(path) as file:
+        file.write(text.encode(errors="replace"))
+
+
+def write_json(path: Path, content: Any) -> None:
+    # NaN and Infinity aren't JSON: strict readers would refuse the whole file.
+    strict = json.loads(json.dumps(content), parse_constant=lambda _: None)
+    write_text(path, json.dumps(strict, indent=1) + "\n")

@@ -1,0 +1,1 @@
+"""Facts about the machine and the launch, as plain records."""

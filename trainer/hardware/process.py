@@ -1,0 +1,22 @@
+"""Switches of the process itself, which Python doesn't offer."""
+
+import ctypes
+import platform
+import signal
+import sys
+
+_PR_SET_PDEATHSIG = 1
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+
+
+def die_with_parent() -> None:
+    """Have Linux kill this process when its parent ends, even by SIGKILL."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
+def keep_freed_memory() -> None:
+    """glibc hands each large tensor back to the kernel, and training on a CPU then spends its time in page faults."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).mallopt(_M_MMAP_MAX, 0)
+        ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)

@@ -1,0 +1,120 @@
+"""Hooks that mark the phases which a loop can't mark itself."""
+
+import gc
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import torch
+import torch._dynamo
+from torch import nn
+from torch.autograd import Variable
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils._pytree import tree_leaves
+
+from trainer.measure.records import MEETINGS
+from trainer.measure.timeline import Timeline
+
+Undo = Callable[[], Any]
+_IN_STEP = ("forward", "backward", "optimizer", "exchange", "rest")
+
+
+class ExchangeTimer:
+    """Marks DDP's exposed communication: from the last gradient to the end of backward, and the buffer broadcast.
+
+    It uses no communication hook, so DDP keeps its C++ fast path and the user keeps theirs.
+    """
+
+    def __init__(self, ddp: DistributedDataParallel, timeline: Timeline) -> None:
+        self._timeline, self._armed = timeline, False
+        self._hooks = [
+            ddp.register_forward_pre_hook(_uncompiled(self._before_wrapper)),
+            ddp.module.register_forward_pre_hook(_uncompiled(self._before_module)),
+            ddp.register_forward_hook(_uncompiled(self._after_wrapper)),
+        ]
+
+    def remove(self) -> None:
+        for hook in self._hooks:
+            hook.remove()
+
+    def _before_wrapper(self, ddp: Any, _: Any) -> None:
+        if torch.is_grad_enabled() and self._timeline.phase in _IN_STEP and ddp.will_sync_module_buffers():
+            self._timeline.mark("exchange")
+
+    def _before_module(self, *_: Any) -> None:
+        if self._timeline.phase == "exchange":
+            self._timeline.mark("forward")
+
+    def _after_wrapper(self, ddp: Any, _: Any, output: Any) -> None:
+        self._armed = ddp.require_backward_grad_sync
+        for tensor in tree_leaves(output):
+            if isinstance(tensor, torch.Tensor) and tensor.grad_fn is not None:
+                tensor.register_hook(self._when_backward_starts)
+
+    def _when_backward_starts(self, _: torch.Tensor) -> None:
+        if self._armed:
+            self._armed = False
+            Variable._execution_engine.queue_callback(self._after_gradients)
+
+    def _after_gradients(self) -> None:
+        # Callbacks run in order once the last gradient is out. DDP's, which waits for the exchange, comes next.
+        self._timeline.mark("exchange")
+        Variable._execution_engine.queue_callback(lambda: self._timeline.mark("backward"))
+
+
+def time_phases(model: nn.Module | None, optimizers: list[torch.optim.Optimizer], timeline: Timeline) -> list[Undo]:
+    """Tell forward, backward and optimizer apart in a loop that marks nothing itself."""
+
+    def marking(phase: str) -> Callable[..., None]:
+        def hook(*_: Any) -> None:
+            if timeline.phase in _IN_STEP and timeline.phase not in (phase, "exchange"):
+                timeline.mark(phase)
+
+        return _uncompiled(hook)
+
+    hooks = [optimizer.register_step_pre_hook(marking("optimizer")) for optimizer in optimizers]
+    hooks += [optimizer.register_step_post_hook(marking("rest")) for optimizer in optimizers]
+    if model is not None:
+        hooks += [model.register_forward_pre_hook(marking("forward")), model.register_forward_hook(marking("backward"))]
+    return [hook.remove for hook in hooks]
+
+
+def time_pauses(timeline: Timeline) -> list[Undo]:
+    """Mark the garbage collector's longer passes and torch.compile's work, wherever they interrupt the loop."""
+    thread, interrupted = threading.get_ident(), []
+
+    def begin(phase: str) -> None:
+        if threading.get_ident() == thread:
+            # Within a meeting a mark would make two of it on this rank alone.
+            interrupted.append(None if timeline.phase in (*MEETINGS, "compile") else timeline.phase)
+            if interrupted[-1]:
+                timeline.mark(phase)
+
+    def end(*_: Any) -> None:
+        if threading.get_ident() == thread and interrupted and (phase := interrupted.pop()):
+            timeline.mark(phase)
+
+    def on_collection(event: str, info: dict[str, int]) -> None:
+        if info["generation"] == 2:
+            begin("gc") if event == "start" else end()
+
+    def on_compile(*_: Any) -> None:
+        begin("compile")
+
+    compiles = torch._dynamo.callback_handler
+    compiles.register_start_callback(on_compile)
+    compiles.register_end_callback(end)
+    gc.callbacks.append(on_collection)
+
+    def undo() -> None:
+        gc.callbacks.remove(on_collection)
+        with suppress(ValueError):  # torch.compiler.reset() drops them.
+            compiles.remove_start_callback(on_compile)
+            compiles.remove_end_callback(end)
+
+    return [undo]
+
+
+def _uncompiled(hook: Callable[..., None]) -> Callable[..., None]:
+    return torch.compiler.disable(hook)

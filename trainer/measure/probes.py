@@ -1,0 +1,84 @@
+"""One-step looks inside the loop, taken during warm-up: how much arithmetic, and where the host waits for the GPU."""
+
+import linecache
+import sys
+import sysconfig
+import threading
+import traceback
+import warnings
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.flop_counter import flop_registry
+
+_PACKAGE = str(Path(__file__).parents[1])
+_LIBRARIES = (str(Path(torch.__file__).parent), sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"), "<")
+
+
+class FlopCounter(TorchDispatchMode):
+    """Counts with torch's formulas, by dtype. FlopCounterMode would also decompose operators and change the step."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.flops: Counter[str] = Counter()
+        self.convolutions = False
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        operator = getattr(func, "overloadpacket", None)
+        if operator is torch.ops.aten.convolution_backward:
+            # torch's formula ignores groups here. Each gradient costs what the forward pass did.
+            gradient, inputs, weight, *_, transposed, _, _, wanted = args
+            positions = (inputs if transposed else gradient)[:, 0].numel()
+            flops = 2 * positions * weight.numel() * sum(wanted[:2])
+            self.convolutions = True
+        elif operator in flop_registry:
+            flops = flop_registry[operator](*args, **(kwargs or {}), out_val=result)
+        else:
+            return result
+        self.flops[str(args[0].dtype).removeprefix("torch.")] += flops
+        return result
+
+
+@contextmanager
+def find_syncs() -> Iterator[list[str]]:
+    """Yields a list that gains "file:line: source" for each place where this thread waits for the GPU."""
+    places: list[str] = []
+    thread, mode, show = threading.get_ident(), torch.cuda.get_sync_debug_mode(), warnings.showwarning
+
+    def note(message: Any, *rest: Any) -> None:
+        if "synchroniz" not in str(message).lower():
+            show(message, *rest)
+        elif "called a synchronizing" in str(message) and threading.get_ident() == thread:
+            place = _calling_line()
+            if place and place not in places:
+                places.append(place)
+
+    with warnings.catch_warnings():
+        warnings.filterwarnings("always", message=".*ynchroniz")
+        warnings.showwarning = note  # type: ignore[assignment]
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            yield places
+        finally:
+            torch.cuda.set_sync_debug_mode(mode)
+
+
+def is_users_file(file: str) -> bool:
+    return not file.startswith((*_LIBRARIES, _PACKAGE + "/")) or file.startswith(f"{_PACKAGE}/recipes")
+
+
+def _calling_line() -> str | None:
+    lines = [(frame.f_code.co_filename, line) for frame, line in traceback.walk_stack(sys._getframe(2))]
+    for file, line in lines:
+        if is_users_file(file):
+            return f"{file}:{line}: {linecache.getline(file, line).strip()}"
+        if file.startswith(_PACKAGE + "/"):
+            break
+    file, line = next((place for place in lines if place[0] != warnings.__file__), lines[0])
+    return None if file.startswith(_PACKAGE + "/") else f"{file}:{line}: {linecache.getline(file, line).strip()}"

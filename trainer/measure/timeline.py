@@ -1,0 +1,92 @@
+"""Marks where each phase begins, on the clock of the device that does the work.
+
+On a GPU a mark is a CUDA event, read later by another thread. Host time that overlaps queued kernels therefore
+costs nothing on this clock, and a phase is charged only for what it made the GPU wait.
+"""
+
+from collections import deque
+from collections.abc import Iterator
+from itertools import pairwise
+from time import perf_counter
+from typing import Any, NamedTuple
+
+import torch
+
+Mark = tuple[str, float, Any]  # phase, host time, CUDA event or None
+
+
+class StepNotes(NamedTuple):
+    number: int
+    samples: int
+    warmup: bool
+    starts_epoch: bool
+    new_shape: bool
+    data_cpu_seconds: float
+    values: dict[str, Any]
+
+
+class Timeline:
+    def __init__(self, device: torch.device) -> None:
+        self.phase, self.moved_at = "setup", perf_counter()
+        self.paused = False  # while a CUDA graph is captured
+        self.on_mark: Any = None
+        self._stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
+        self._marks: list[Mark] = []
+        self._steps: deque[tuple[list[Mark], StepNotes]] = deque()
+        self._spare_events: list[Any] = []
+
+    def mark(self, phase: str) -> None:
+        if self.paused:
+            return
+        event = None
+        if self._stream is not None:
+            event = self._spare_events.pop() if self._spare_events else torch.cuda.Event(enable_timing=True)
+            event.record(self._stream)
+        self.phase, self.moved_at = phase, perf_counter()
+        self._marks.append((phase, self.moved_at, event))
+        if self.on_mark:
+            self.on_mark(phase)
+
+    def beat(self) -> None:
+        """Show that a long phase is still moving."""
+        self.moved_at = perf_counter()
+
+    def rename(self, phase: str) -> None:
+        """Change what the current phase counts as, which is cheaper than a new mark."""
+        self.phase, self._marks[-1] = phase, (phase, *self._marks[-1][1:])
+
+    def end_step(self, notes: StepNotes, next_phase: str) -> None:
+        """A step owns all the time since the step before it, so no time is left out."""
+        self.mark(next_phase)
+        marks, self._marks = self._marks, self._marks[-1:]
+        self._steps.append((marks, notes))
+
+    def forget_marks(self) -> None:
+        self._marks = []
+
+    def peek(self) -> StepNotes | None:
+        """The oldest unread step, if the device has finished it."""
+        if not self._steps:
+            return None
+        marks, notes = self._steps[0]
+        return notes if marks[-1][2] is None or marks[-1][2].query() else None
+
+    def pop(self) -> tuple[list[tuple[str, float]], float]:
+        """That step's (phase, seconds) in order, and the host time at which it was issued."""
+        marks, _ = self._steps.popleft()
+        spans = list(_spans(marks))
+        if self._stream is not None:
+            self._spare_events += [event for _, _, event in marks[:-1]]
+        return spans, marks[-1][1]
+
+    def tail(self) -> list[tuple[str, float]]:
+        """What followed the last step."""
+        self.mark("rest")
+        if self._stream is not None:
+            self._marks[-1][2].synchronize()
+        return list(_spans(self._marks))
+
+
+def _spans(marks: list[Mark]) -> Iterator[tuple[str, float]]:
+    for (phase, start, first), (_, end, second) in pairwise(marks):
+        yield phase, end - start if first is None else first.elapsed_time(second) / 1e3

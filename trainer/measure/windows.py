@@ -1,0 +1,77 @@
+"""Adds a rank's finished steps up into a window."""
+
+import math
+from typing import Any
+
+import torch
+
+from trainer.measure.records import GROUPS, MEETINGS, Window
+from trainer.measure.timeline import StepNotes
+
+STALL_SHARE = 0.25
+STALL_SECONDS = 1e-3
+_COMPUTE, _OTHER = frozenset(GROUPS["compute"]), frozenset(GROUPS["other"])
+
+
+class WindowBuilder:
+    def __init__(self, rank: int) -> None:
+        self.window = Window(rank)
+        self.non_finite: tuple[int, int] | None = None  # the first step of the latest run of such losses, its length
+        self._values: dict[str, list[tuple[int, Any]]] = {}
+        self._data = self._other = 0.0  # since the last meeting
+
+    def add(self, notes: StepNotes, spans: list[tuple[str, float]]) -> None:
+        window, tally = self.window, self.window.tally
+        window.last_step, window.warmup = notes.number, notes.warmup
+        tally.steps += 1
+        tally.samples += notes.samples
+        data = compute = 0.0
+        for phase, seconds in spans:
+            tally.seconds[phase] = tally.seconds.get(phase, 0.0) + seconds
+            if phase in _COMPUTE:
+                compute += seconds
+            elif phase == "data":
+                data += seconds
+                self._data += seconds
+            elif phase in _OTHER:
+                self._other += seconds
+            elif phase in MEETINGS:
+                window.meetings.append([round(seconds, 6), round(self._data, 6), round(self._other, 6)])
+                self._data = self._other = 0.0
+
+        self._count("data_cpu_seconds", notes.data_cpu_seconds)
+        if notes.starts_epoch:
+            self._count("epoch_starts", 1)
+            self._count("epoch_start_seconds", data)
+        elif data > STALL_SECONDS and data > STALL_SHARE * (data + compute):
+            self._count("stalls", 1)
+        if notes.new_shape:
+            self._count("new_shapes", 1)
+            self._count("new_shape_seconds", compute)
+        for name, value in notes.values.items():
+            self._values.setdefault(name, []).append((notes.number, value))
+
+    def take(self) -> Window:
+        window, self.window = self.window, Window(self.window.rank)
+        values, self._values = self._values, {}
+        bad_steps = set()
+        for name, pairs in values.items():
+            numbers = _to_floats([value for _, value in pairs])
+            finite = [number for number in numbers if math.isfinite(number)]
+            window.values[name] = sum(finite) / len(finite) if finite else math.nan
+            if len(finite) < len(numbers):
+                bad_steps |= {step for (step, _), n in zip(pairs, numbers, strict=True) if not math.isfinite(n)}
+        for step in sorted(bad_steps):
+            first, length = self.non_finite or (step, 0)
+            self.non_finite = (first, length + 1) if first + length == step else (step, 1)
+        return window
+
+    def _count(self, name: str, amount: float) -> None:
+        counts = self.window.tally.counts
+        counts[name] = counts.get(name, 0.0) + amount
+
+
+def _to_floats(values: list[Any]) -> list[float]:
+    if all(isinstance(value, torch.Tensor) and value.ndim == 0 for value in values):
+        return torch.stack(values).tolist()  # One copy, on this thread's stream; the steps are long finished.
+    return [float(value) for value in values]

@@ -1,0 +1,32 @@
+"""Creating a run folder."""
+
+import time
+from itertools import count
+from pathlib import Path
+
+from trainer.messages import UserError
+
+
+def new_run_folder(name: str) -> Path:
+    """runs/NAME/TIME, and never one that another job has just taken."""
+    stamp = time.strftime("%Y-%m-%d_%H-%M-%S")
+    make_folder(Path("runs", name))
+    for attempt in count(1):
+        folder = Path("runs", name, stamp + (f"_{attempt}" if attempt > 1 else ""))
+        if not folder.exists():
+            try:
+                folder.mkdir()
+            except FileExistsError:
+                continue
+            return folder
+    raise AssertionError
+
+
+def make_folder(folder: Path) -> Path:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise UserError(
+            f"Can't create {folder}: {error.strerror}. Set run.dir to a folder that you can write to."
+        ) from None
+    return folder

@@ -1,0 +1,61 @@
+"""The strategy and this process's devices."""
+
+from dataclasses import dataclass
+
+from trainer.config.schema import Config
+from trainer.config.typed import spell
+from trainer.messages import UserError
+from trainer.plan.facts import Machine, Setting, choose
+
+
+@dataclass(frozen=True)
+class Placement:
+    strategy: Setting[str]
+    devices: tuple[int, ...]  # empty on a CPU
+    replicas: int  # copies of the model over the whole job
+    idle_gpus: tuple[int, ...] = ()  # left idle by default, not by the user's choice
+
+
+def place(config: Config, machine: Machine) -> Placement:
+    launch, gpus = machine.launch, len(machine.gpus)
+    if launch.world_size > 1:
+        strategy = choose(config.strategy, "ddp", f"torchrun started {launch.world_size} processes")
+    elif config.devices != "auto" and len(config.devices) > 1:
+        strategy = choose(config.strategy, "dp", "one process with several devices")
+    else:
+        strategy = choose(config.strategy, "single", "one process")
+    _check(config, machine, strategy.value)
+
+    if config.devices != "auto":
+        devices = config.devices
+    elif strategy.value == "dp":
+        devices = tuple(range(gpus))
+    else:
+        devices = (launch.local_rank,) if gpus else ()
+    by_default = config.strategy == config.devices == "auto" and launch.world_size == 1
+    idle = tuple(index for index in range(gpus) if by_default and index not in devices)
+    return Placement(strategy, devices, launch.world_size * max(1, len(devices)), idle)
+
+
+def _check(config: Config, machine: Machine, strategy: str) -> None:
+    launch, gpus = machine.launch, len(machine.gpus)
+    if launch.world_size > 1 and strategy != "ddp":
+        raise UserError(
+            f"strategy={strategy} runs in one process, and torchrun started {launch.world_size}. "
+            "Drop --nproc-per-node, or use strategy=ddp."
+        )
+    if 0 < gpus < launch.local_size:
+        raise UserError(
+            f"torchrun started {launch.local_size} ranks on a host with {gpus} GPU(s), and each rank needs its own. "
+            "Use --nproc-per-node=gpu, or CUDA_VISIBLE_DEVICES='' for CPU ranks."
+        )
+    if config.devices == "auto":
+        return
+    given = f"devices={spell(config.devices)}"
+    if launch.world_size > 1:
+        raise UserError(f"{given} is for single or dp. Under DDP choose GPUs with CUDA_VISIBLE_DEVICES.")
+    if not config.devices or max(config.devices) >= gpus:
+        have = f"GPUs 0 to {gpus - 1}" if gpus else "no GPU"
+        raise UserError(f"{given} can't be used: torch sees {have}. Correct it, or leave it out.")
+    if strategy != "dp" and len(config.devices) > 1:
+        raise UserError(f"strategy={strategy} takes one device, not {given}. Use strategy=dp.")

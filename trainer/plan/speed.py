@@ -1,0 +1,131 @@
+"""Precision, layout, kernels, and where data is decoded and kept."""
+
+from dataclasses import dataclass
+
+from trainer.config.schema import Config
+from trainer.hardware.gpu import Gpu
+from trainer.messages import UserError
+from trainer.plan.facts import BY_USER, Setting, Workload, choose
+
+FEWEST_STEPS_TO_TIME = 50
+COMPILE_REPAID_SECONDS = 300  # A compile takes a minute or so and saves about a quarter of each step.
+GRAPH_SPEEDUP = 3  # A guess, so that a run which a graph makes short isn't compiled as well.
+LAUNCH_BOUND = 0.7  # The share of a step that Python needs to issue it, past which the GPU goes hungry.
+
+
+@dataclass(frozen=True)
+class Speed:
+    precision: Setting[str]
+    channels_last: Setting[bool]
+    cudnn_benchmark: Setting[bool]
+    fused_optimizer: Setting[bool]
+    compile: Setting[bool | str]  # "auto" until steps have been timed
+    cuda_graph: Setting[bool | str]
+
+
+def plan_speed(config: Config, gpu: Gpu | None, strategy: str, work: Workload, total_steps: int | None) -> Speed:
+    speed = config.speed
+    precision = _precision(config, gpu, work)
+    half = precision.value in ("bf16", "fp16")
+    if gpu is None:
+        layout, tuning = (False, "no GPU"), (False, "no GPU")
+    elif not work.convolutions:
+        layout, tuning = (False, "no convolutions"), (False, "no convolutions")
+    else:
+        suits = half and work.convolutions in ({2}, {3}, {1, 2})
+        layout = (suits, "convolutions in 16 bits" if suits else "it pays only for 2D or 3D convolutions in 16 bits")
+        tuning = (True, "convolutions; turns itself off if shapes keep changing")
+
+    later: tuple[bool | str, str] = ("auto", "decided once the first steps are timed")
+    if gpu is None:
+        later = (False, "no GPU")
+    elif total_steps is not None and total_steps < FEWEST_STEPS_TO_TIME:
+        later = (False, f"{total_steps} steps are too few to repay it")
+    compile_, graph = choose(speed.compile, *later), choose(speed.cuda_graph, *later)
+    if strategy == "dp" and gpu:
+        compile_ = _unavailable(compile_, "DataParallel rebuilds its replicas at every step")
+    if strategy != "single" or gpu is None:
+        graph = _unavailable(graph, f"not captured under {strategy}" if gpu else "no GPU")
+    return Speed(
+        precision,
+        choose(speed.channels_last, *layout),
+        choose(speed.cudnn_benchmark, *tuning),
+        choose(speed.fused_optimizer, gpu is not None, "one kernel for all weights" if gpu else "no GPU"),
+        compile_,
+        graph,
+    )
+
+
+def after_timing(
+    speed: Speed, issue_seconds: float, step_seconds: float, steps_left: int | None, graph_obstacle: str | None
+) -> tuple[Setting[bool], Setting[bool]]:
+    """Settle compile and cuda_graph, given how long Python takes to issue a step and the GPU to finish it."""
+    issuing = f"Python takes {issue_seconds * 1e3:.1f} ms to issue a step of {step_seconds * 1e3:.1f} ms"
+    graph = Setting(speed.cuda_graph.value is True, speed.cuda_graph.reason)
+    if speed.cuda_graph.value == "auto":
+        graph = Setting(issue_seconds > LAUNCH_BOUND * step_seconds, issuing)
+    if graph.value and graph_obstacle:
+        graph = Setting(False, f"capture isn't safe: {graph_obstacle}")
+
+    if speed.compile.value != "auto":
+        return Setting(speed.compile.value is True, speed.compile.reason), graph
+    if steps_left is None:
+        return Setting(False, "the run's length is unknown"), graph
+    remaining = steps_left * step_seconds / (GRAPH_SPEEDUP if graph.value else 1)
+    repays = remaining > COMPILE_REPAID_SECONDS
+    verdict = "enough to repay" if repays else "too little to repay"
+    return Setting(repays, f"about {remaining / 60:.1f} min of steps remain, {verdict} a compile"), graph
+
+
+def plan_input(
+    config: Config, on_gpu: bool, work: Workload, free_memory: int, repeats: bool
+) -> tuple[Setting[str], Setting[bool | str]]:
+    """Where images are decoded, and where the data is cached: "gpu", "host" or False."""
+    data = config.data
+    if data.decode == "gpu" and (not on_gpu or work.gpu_decode_problem):
+        raise UserError(
+            f"data.decode=gpu can't work: {work.gpu_decode_problem or 'there is no GPU'}. Use data.decode=auto."
+        )
+    if work.kind != "images":
+        decode = Setting("cpu", "the data set isn't a trainer.images.ImageFolder")
+    elif not on_gpu or work.gpu_decode_problem:
+        decode = choose(data.decode, "cpu", work.gpu_decode_problem or "no GPU")
+    else:
+        has = "has a" if work.jpeg_engine else "has no"
+        decode = choose(data.decode, "gpu" if work.jpeg_engine else "cpu", f"the card {has} JPEG engine")
+
+    size = f"{work.data_bytes / 1e9:.2f} GB"
+    room = 0.25 if data.cache == "auto" else 0.7
+    fits_gpu = on_gpu and work.data_bytes < room * work.free_gpu_memory
+    if data.cache is False:
+        return decode, Setting(False, BY_USER)
+    if work.kind == "tensors" and on_gpu:
+        return decode, Setting("gpu", f"{size} of tensors fit") if fits_gpu else Setting(False, f"{size} don't fit")
+    if work.kind != "images":
+        return decode, Setting(False, "already in memory" if work.kind == "tensors" else "only for tensors and images")
+    if data.cache == "auto" and not repeats:
+        return decode, Setting(False, "each image is used once")
+    if decode.value == "gpu" and fits_gpu:
+        return decode, Setting("gpu", f"{size} of decoded images fit")
+    if work.data_bytes < room * free_memory and (
+        decode.value == "cpu" or (data.cache is True and data.decode == "auto")
+    ):
+        decode = decode if decode.value == "cpu" else Setting("cpu", "the cache fits only in host memory")
+        return decode, Setting("host", f"{size} of decoded images fit, shared by the node's ranks")
+    return decode, Setting(False, f"{size} of decoded images don't fit")
+
+
+def _precision(config: Config, gpu: Gpu | None, work: Workload) -> Setting[str]:
+    given = config.speed.precision
+    if work.float64_model:
+        return choose(given, "fp64", "the model's parameters are float64")
+    if gpu is None:
+        return choose(given, "fp32", "no GPU")
+    capability = "compute capability {}.{}".format(*gpu.capability)
+    if gpu.capability >= (8, 0):
+        return choose(given, "bf16", f"{capability}; TF32 for what stays in 32 bits")
+    return choose(given, "fp16", f"{capability} has no bf16; the loss is scaled")
+
+
+def _unavailable(setting: Setting[bool | str], reason: str) -> Setting[bool | str]:
+    return setting if setting.value is False else Setting(False, reason)

@@ -1,0 +1,42 @@
+"""The whole plan of a run."""
+
+from dataclasses import dataclass, fields
+from typing import Any
+
+from trainer.config.schema import Config
+from trainer.plan.batches import Batching, plan_batches
+from trainer.plan.cores import CoreBudget, budget_cores
+from trainer.plan.facts import Machine, Setting, Workload
+from trainer.plan.placement import Placement
+from trainer.plan.speed import Speed, plan_input, plan_speed
+
+
+@dataclass(frozen=True)
+class Plan:
+    placement: Placement
+    batching: Batching
+    cores: CoreBudget
+    decode: Setting[str]
+    cache: Setting[bool | str]
+    prefetch: Setting[int]
+    speed: Speed
+
+    def settings(self) -> dict[str, Setting[Any]]:
+        parts: list[Any] = [self.placement, self.batching, self.cores, self, self.speed]
+        values = {field.name: getattr(part, field.name) for part in parts for field in fields(part)}
+        return {name: value for name, value in values.items() if isinstance(value, Setting)}
+
+
+def make_plan(config: Config, machine: Machine, placement: Placement, work: Workload) -> Plan:
+    gpu = machine.gpus[placement.devices[0]] if placement.devices else None
+    batching = plan_batches(config, placement.replicas, work)
+    repeats = (batching.total_steps or 0) > (batching.steps_per_epoch or 0)
+    decode, cache = plan_input(config, gpu is not None, work, machine.cpu.free_memory, repeats)
+    cores = budget_cores(config, machine, placement.devices, work, decode.value)
+    if cores.workers.value:
+        copies = "; pinned and copied on a side stream" if gpu else ""
+        prefetch = Setting(config.data.prefetch, f"batches per persistent worker, across epochs{copies}")
+    else:
+        prefetch = Setting(0, "no workers")
+    speed = plan_speed(config, gpu, placement.strategy.value, work, batching.total_steps)
+    return Plan(placement, batching, cores, decode, cache, prefetch, speed)

@@ -1,0 +1,24 @@
+"""An exponential moving average of the weights. torch's AveragedModel would sync with the GPU at every step."""
+
+import copy
+
+import torch
+from torch import nn
+
+
+class MovingAverage:
+    def __init__(self, model: nn.Module, decay: float) -> None:
+        self.model = copy.deepcopy(model).requires_grad_(False).eval()
+        self._source, self._weight = model, 1 - decay
+
+    @torch.no_grad()
+    def update(self) -> None:
+        pairs = list(zip(_state(self.model), _state(self._source), strict=True))
+        floats = [pair for pair in pairs if pair[0].is_floating_point()]
+        torch._foreach_lerp_([average for average, _ in floats], [current for _, current in floats], self._weight)
+        if counters := [pair for pair in pairs if not pair[0].is_floating_point()]:
+            torch._foreach_copy_([average for average, _ in counters], [current for _, current in counters])
+
+
+def _state(model: nn.Module) -> list[torch.Tensor]:
+    return [*model.parameters(), *model.buffers()]

@@ -1,0 +1,44 @@
+"""The whole step, optimizer included, captured as one CUDA graph."""
+
+import torch
+
+from trainer.data.batches import Batch, Part, leaves, map_tensors, tensors
+from trainer.training.step import Step
+
+_CAPTURABLE = (torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW)
+
+
+def graph_obstacle(step: Step, batch: Batch) -> str | None:
+    """What rules out a graph, as far as the optimizers and the batch show."""
+    for optimizer in (stage.update.optimizer for stage in step.stages):
+        if type(optimizer) not in _CAPTURABLE or not all(group.get("fused") for group in optimizer.param_groups):
+            return f"{type(optimizer).__name__} here isn't torch's fused SGD, Adam or AdamW"
+    if not all(isinstance(leaf, torch.Tensor) and leaf.is_cuda for part in batch for leaf in leaves(part.data)):
+        return "the batch holds values that aren't tensors"
+    return None
+
+
+class StepGraph:
+    def __init__(self, step: Step, batch: Batch) -> None:
+        """Capture on the shapes of `batch`. Nothing runs until `replay`."""
+        static = [Part(map_tensors(torch.clone, part.data), part.size) for part in batch]
+        self._inputs = tensors(static)
+        self._shapes = [tensor.shape for tensor in self._inputs]
+        for group in (group for stage in step.stages for group in stage.update.optimizer.param_groups):
+            group["lr"] = torch.as_tensor(group["lr"], dtype=torch.float32, device=self._inputs[0].device)
+            if "capturable" in group:
+                group["capturable"] = True
+        self._graph = torch.cuda.CUDAGraph()
+        # thread_local: the prefetch and reporter threads go on using CUDA meanwhile.
+        with torch.cuda.graph(self._graph, capture_error_mode="thread_local"):
+            self._losses = step(static)
+
+    def replay(self, batch: Batch) -> dict[str, torch.Tensor] | None:
+        """None if the batch has other shapes."""
+        inputs = tensors(batch)
+        if [tensor.shape for tensor in inputs] != self._shapes:
+            return None
+        for static, tensor in zip(self._inputs, inputs, strict=True):
+            static.copy_(tensor)
+        self._graph.replay()
+        return {name: loss.clone() for name, loss in self._losses.items()}

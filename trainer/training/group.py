@@ -1,0 +1,106 @@
+"""The job's processes, and the few things that they do together on the CPU."""
+
+import ipaddress
+import os
+import socket
+import time
+import uuid
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import psutil
+import torch
+import torch.distributed as dist
+
+from trainer.hardware.launch import Launch
+
+T = TypeVar("T")
+TIMEOUT = timedelta(days=1)  # The watchdog ends a hang long before this, and says who caused it.
+
+
+@dataclass(frozen=True)
+class Group:
+    rank: int = 0
+    size: int = 1
+    store: dist.Store | None = None
+    cpu: Any = None  # gloo, so that agreeing on something never waits for a GPU
+
+    def gather(self, value: T) -> list[T]:
+        if self.size == 1:
+            return [value]
+        values: list[Any] = [None] * self.size
+        dist.all_gather_object(values, value, group=self.cpu)
+        return values
+
+    def broadcast(self, value: T, source: int = 0) -> T:
+        box = [value]
+        if self.size > 1:
+            dist.broadcast_object_list(box, source, group=self.cpu)
+        return box[0]
+
+    def largest(self, values: Sequence[float]) -> list[float]:
+        if self.size == 1:
+            return list(values)
+        tensor = torch.tensor(values, dtype=torch.float64)
+        dist.all_reduce(tensor, dist.ReduceOp.MAX, group=self.cpu)
+        return tensor.tolist()
+
+    def copy_from_first(self, tensors: Sequence[torch.Tensor]) -> None:
+        if self.size > 1 and tensors:
+            world: Any = dist.group.WORLD
+            dist._broadcast_coalesced(world, [tensor.detach() for tensor in tensors], 256 << 20, 0)
+
+
+@contextmanager
+def join(launch: Launch, strategy: str, device: torch.device) -> Iterator[Group]:
+    if strategy != "ddp":
+        yield Group()
+        return
+    store: dist.Store = dist.HashStore()
+    if launch.world_size > 1:
+        shared, _, _ = next(dist.rendezvous("env://"))
+        store = dist.PrefixStore(_agree_on_attempt(shared, launch), shared)
+    if launch.world_size > launch.local_size and (interface := _interface_to(os.environ["MASTER_ADDR"])):
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+    on_gpu = device.type == "cuda"
+    dist.init_process_group(
+        "nccl" if on_gpu else "gloo", store=store, rank=launch.rank, world_size=launch.world_size, timeout=TIMEOUT
+    )
+    group = Group(launch.rank, launch.world_size, store, dist.new_group(backend="gloo", timeout=TIMEOUT))
+    yield group
+    # Not in a `finally`: after an error the other ranks may never come.
+    group.largest([0])
+    dist.destroy_process_group()
+
+
+def _agree_on_attempt(store: dist.Store, launch: Launch) -> str:
+    """A prefix that is new for each restart. The store outlives restarts, and nodes count them differently."""
+    own = uuid.uuid4().hex
+    if launch.rank:
+        store.set(f"hello/{launch.rank}", own)
+        attempt = store.get(f"welcome/{own}").decode()
+        store.add(f"joined/{attempt}", 1)
+        return attempt
+    hellos = [f"hello/{rank}" for rank in range(1, launch.world_size)]
+    welcomed: set[bytes] = set()
+    while store.add(f"joined/{own}", 0) < len(hellos):
+        for name in set(store.multi_get(hellos)) - welcomed:
+            store.set(f"welcome/{name.decode()}", own)
+            welcomed.add(name)
+        time.sleep(0.01)
+    return own
+
+
+def _interface_to(host: str) -> str | None:
+    """The interface that reaches `host`. Gloo's own guess, from the host name, is often the loopback."""
+    with suppress(OSError), socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
+        probe.connect((host, int(os.environ["MASTER_PORT"])))  # Picks a route, and sends nothing.
+        own = probe.getsockname()[0]
+        if not ipaddress.ip_address(own).is_loopback:
+            return next(
+                (name for name, found in psutil.net_if_addrs().items() if own in (a.address for a in found)), None
+            )
+    return None

@@ -1,0 +1,122 @@
+"""A recipe's data sets: what the plan needs to know about them, and their feeds."""
+
+import dataclasses
+import math
+from collections.abc import Sized
+from typing import Any, Literal
+
+import torch
+from torch import nn
+from torch.utils.data import DataLoader, Dataset, IterableDataset
+
+from trainer.data.batches import even_slices
+from trainer.data.feed import Feed
+from trainer.data.order import Order
+from trainer.data.resident import tensor_bytes, whole_tensors
+from trainer.data.sources import Assembly
+from trainer.images import nvjpeg
+from trainer.images.bad_files import BadFiles
+from trainer.images.dataset import ImageFolder
+from trainer.images.sources import image_source
+from trainer.messages import UserError, notice
+from trainer.plan.facts import Workload
+from trainer.plan.whole import Plan
+from trainer.recipe import Recipe, overrides
+from trainer.training.group import Group
+from trainer.training.model import convolution_dimensions, is_float64
+from trainer.training.state import Progress
+
+
+class Inputs:
+    def __init__(self, recipe: Recipe, group: Group, device: torch.device) -> None:
+        self.bad_files: dict[str, str] = {}
+        self._recipe, self._group, self._device = recipe, group, device
+        train, self.val = _checked(recipe.dataset("train"), "train"), _checked(recipe.dataset("val"), "val")
+        if train is None:
+            raise UserError('The recipe\'s dataset("train") returned None. Return a torch Dataset.')
+        self.train = train
+        if isinstance(self.val, Sized) and not len(self.val):
+            notice("The validation set is empty, so there is no validation.")
+            self.val = None
+
+    def workload(self, model: nn.Module) -> Workload:
+        kind, on_gpu = self._kind(self.train), self._device.type == "cuda"
+        images = [data for data in (self.train, self.val) if isinstance(data, ImageFolder)]
+        engine, problem = nvjpeg.probe() if on_gpu and kind == "images" else (False, None)
+        size = sum(data.decoded_bytes() for data in images) + tensor_bytes(self.train) + tensor_bytes(self.val)
+        samples = len(self.train) if isinstance(self.train, Sized) else None
+        if len(set(counts := self._group.gather(samples))) > 1:
+            raise UserError(f"The ranks see training sets of different sizes: {counts}. Give every node the same data.")
+        free = torch.cuda.mem_get_info(self._device)[0] if on_gpu else 0
+        return Workload(kind, samples, size, convolution_dimensions(model), is_float64(model), engine, problem, free)
+
+    def training_feed(self, plan: Plan, progress: Progress) -> Feed:
+        total = plan.batching.total_steps
+        order = dataclasses.replace(
+            self._order(plan.batching.batch_size.value),
+            first_epoch=progress.epoch,
+            first_position=progress.position,
+            epochs=self._recipe.config.train.epochs,
+            steps=total and max(0, total - progress.step),
+        )
+        feed = self._feed(self.train, order, plan)
+        if self._kind(self.train) == "stream" and self._group.size > 1:
+            feed.agree = lambda has_batch: not self._group.largest([not has_batch])[0]
+        return feed
+
+    def validation_feed(self, plan: Plan, passes: int | None) -> Feed | None:
+        if self.val is None:
+            return None
+        share = even_slices(plan.batching.batch_size.value, self._group.size)[0].stop
+        return self._feed(self.val, dataclasses.replace(self._order(share), training=False, epochs=passes), plan)
+
+    def _order(self, batch_size: int) -> Order:
+        return Order(self._recipe.config.seed, batch_size, self._group.rank, self._group.size)
+
+    def _feed(self, dataset: Dataset[Any], order: Order, plan: Plan) -> Feed:
+        kind, source = self._kind(dataset), None
+        # Only the recipe knows how to cut what its own collate made, so each part is collated separately.
+        parts = plan.batching.accumulate.value * max(1, len(plan.placement.devices))
+        own_collate = overrides(self._recipe, "collate")
+        assembly = Assembly(
+            self._recipe.collate, parts if own_collate else 1, self._device, plan.speed.precision.value == "fp64"
+        )
+        if kind == "images":
+            assert isinstance(dataset, ImageFolder)
+            bad = BadFiles(len(dataset), self._recipe.config.data.max_bad_share, order.training, self.bad_files)
+            source = image_source(dataset, order, plan, self._device, bad)
+        return Feed(dataset, kind, assembly, order, plan, source)
+
+    def _kind(self, dataset: Dataset[Any]) -> Literal["samples", "tensors", "images", "stream"]:
+        if isinstance(dataset, IterableDataset):
+            return "stream"
+        if overrides(self._recipe, "collate"):
+            return "samples"
+        if isinstance(dataset, ImageFolder) and type(dataset).__getitem__ is ImageFolder.__getitem__:
+            return "images"
+        return "tensors" if whole_tensors(dataset) else "samples"
+
+
+def validations_left(plan: Plan, every: int, epoch: int) -> int | None:
+    total, per_epoch = plan.batching.total_steps, plan.batching.steps_per_epoch
+    if total is None or per_epoch is None:
+        return None
+    epochs = math.ceil(total / per_epoch)
+    return max(1, math.ceil(epochs / every) - epoch // every)
+
+
+def _checked(dataset: Any, split: str) -> Dataset[Any] | None:
+    if isinstance(dataset, DataLoader):
+        raise UserError(
+            f'The recipe\'s dataset("{split}") returned a DataLoader. Return its Dataset: the trainer batches it.'
+        )
+    if (
+        dataset is None
+        or isinstance(dataset, IterableDataset)
+        or (isinstance(dataset, Sized) and hasattr(dataset, "__getitem__"))
+    ):
+        return dataset  # type: ignore[return-value]
+    raise UserError(
+        f'The recipe\'s dataset("{split}") returned a {type(dataset).__name__}. '
+        "Return an object with __len__ and __getitem__, or an IterableDataset."
+    )

@@ -1,0 +1,158 @@
+"""The training loop."""
+
+import math
+from dataclasses import dataclass, field
+from time import monotonic
+
+import torch
+
+from trainer.data.batches import Batch
+from trainer.data.feed import Feed
+from trainer.messages import UserError
+from trainer.monitor import Monitor
+from trainer.optim import LearningRates, lr_factor
+from trainer.plan.whole import Plan
+from trainer.recipe import Recipe, overrides
+from trainer.training.checkpoints import CheckpointWriter
+from trainer.training.consensus import Consensus, StopRequest, Wishes
+from trainer.training.group import Group
+from trainer.training.objective import autocast
+from trainer.training.speedups import Speedups
+from trainer.training.state import TrainingState
+from trainer.training.validation import Validation, evaluating
+
+FP16_PATIENCE = 20  # steps with a non-finite loss that the loss scaler may still recover from
+PICTURE_SECONDS = 10.0
+
+
+@dataclass
+class Loop:
+    recipe: Recipe
+    plan: Plan
+    state: TrainingState
+    speedups: Speedups
+    rates: LearningRates
+    feed: Feed
+    validation: Validation | None
+    writer: CheckpointWriter | None  # rank 0's
+    monitor: Monitor
+    group: Group
+    stop: StopRequest
+    _saved_at: float = field(default_factory=monotonic)
+    _drawn_at: float = -math.inf
+
+    def run(self) -> int:
+        """Train to the end or to a signal. Returns the signal's number, or 0."""
+        progress, train = self.state.progress, self.recipe.config.train
+        consensus = Consensus(self.group, self.monitor.timeline.mark)
+        while self._train_epoch(consensus):
+            last = self._out_of_steps() or progress.epoch + 1 >= (train.epochs or math.inf)
+            due = train.validate_every and (last or (progress.epoch + 1) % train.validate_every == 0)
+            if due and not self._validate():
+                break
+            self._draw(last)
+            if last:
+                progress.finished = True
+                break
+            progress.epoch, progress.position = progress.epoch + 1, 0
+        return self._wind_up()
+
+    def _train_epoch(self, consensus: Consensus) -> bool:
+        """False if the run has to stop."""
+        config, batching, progress = self.recipe.config, self.plan.batching, self.state.progress
+        if self._out_of_steps():
+            return True
+        for batch in self.monitor.watch(self.feed, _samples):
+            factor = lr_factor(config.optim, progress.step, progress.epoch, batching.total_steps, batching.warmup_steps)
+            rate = self.rates.scale(factor)
+            losses = self.speedups.run(batch)
+            self.monitor.log(**{f"loss_{name}" if name else "loss": loss for name, loss in losses.items()}, lr=rate)
+            progress.step, progress.position = progress.step + 1, progress.position + 1
+
+            save = bool(config.checkpoint.every_steps) and progress.step % (config.checkpoint.every_steps or 1) == 0
+            if consensus.is_due():
+                wishes = consensus.meet(self._wishes())
+                if wishes.signal or wishes.diverged:
+                    return False
+                self.speedups.accumulate_at_least(wishes.accumulate, "memory ran out on another rank")
+                save |= wishes.save
+            if self._out_of_steps():
+                break
+            if save:
+                self._save("last.pt")
+        return True
+
+    def _validate(self) -> bool:
+        """False if a signal cut it short."""
+        if self.validation is None:
+            return True
+        progress, ema = self.state.progress, self.state.step.ema
+        models = {"": self.state.model} | ({"ema_": ema.model} if ema else {})
+        with self.monitor.phase("validation"), self.speedups.outside_training():
+            metrics = self.validation(models, self.speedups.split, self._is_interrupted)
+        if metrics is None:
+            return False
+        progress.metrics = metrics
+        self.monitor.log_metrics(metrics)
+        score = float(self.recipe.score(metrics))
+        if score > (-math.inf if progress.best_score is None else progress.best_score):
+            progress.best_score = score
+            self._save("best.pt")
+        return True
+
+    def _draw(self, last: bool) -> None:
+        due = last or monotonic() - self._drawn_at > PICTURE_SECONDS
+        if due and self.group.rank == 0 and overrides(self.recipe, "pictures"):
+            self._drawn_at, model = monotonic(), self.state.model
+            precision = autocast(self.monitor.device, self.plan.speed.precision.value)
+            with self.monitor.phase("logging"), self.speedups.outside_training(), evaluating([model]), precision:
+                self.monitor.log_pictures(self.recipe.pictures(model))
+
+    def _save(self, *names: str) -> None:
+        if "last.pt" in names:
+            self._saved_at = monotonic()
+        if self.writer:
+            with self.monitor.phase("checkpoint"):
+                self.writer.save(self.state.checkpoint(), list(names))
+
+    def _wind_up(self) -> int:
+        progress, writer = self.state.progress, self.writer
+        if self.monitor.device.type == "cuda":
+            torch.cuda.current_stream().synchronize()  # Sync: the last losses decide whether the state is worth saving.
+        self.monitor.reporter.drain(progress.step)
+        steps = [step for step in self.group.gather(self._diverged_at()) if step]
+        if not steps:
+            self._save(*["best.pt"] * (progress.finished and progress.best_score is None), "last.pt")
+        if writer:
+            writer.wait()
+        spoilt, failure = self.group.broadcast((writer.non_finite, writer.failure) if writer else (None, None))
+        if steps or spoilt:
+            what = f"the loss wasn't finite at step {min(steps)}" if steps else spoilt
+            raise UserError(
+                f"Training diverged: {what}. No checkpoint was replaced. "
+                "Lower optim.lr, set train.clip_norm, or look for NaN or infinity in the data."
+            )
+        if failure:
+            raise UserError(f"{failure} Free some space or mend the permissions, and run the command again.")
+        return 0 if progress.finished else int(self.group.largest([self.stop.signal])[0])
+
+    def _wishes(self) -> Wishes:
+        minutes = self.recipe.config.checkpoint.every_minutes
+        diverged = bool(self._diverged_at() or (self.writer and self.writer.non_finite))
+        save = minutes is not None and monotonic() - self._saved_at > 60 * minutes
+        return Wishes(self.stop.signal, diverged, save, self.state.step.accumulate)
+
+    def _diverged_at(self) -> int | None:
+        first, length = self.monitor.reporter.builder.non_finite or (None, 0)
+        return first if length >= (FP16_PATIENCE if self.plan.speed.precision.value == "fp16" else 1) else None
+
+    def _is_interrupted(self) -> bool:
+        self.monitor.timeline.beat()
+        return bool(self.stop.signal)
+
+    def _out_of_steps(self) -> bool:
+        return self.state.progress.step >= (self.plan.batching.total_steps or math.inf)
+
+
+def _samples(batch: Batch) -> int:
+    return sum([part.size for part in batch])

@@ -1,0 +1,105 @@
+"""Claims the run folder, and decides whether and from where a run goes on."""
+
+import fcntl
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from trainer.config.schema import Config
+from trainer.config.typed import flatten, spell
+from trainer.hardware.launch import attempt_folder
+from trainer.messages import UserError, notice
+from trainer.outputs.folder import make_folder, new_run_folder
+from trainer.training.checkpoints import DamagedCheckpoint, load_checkpoint, load_newest
+
+LOCK_PATIENCE_SECONDS = 2.0  # A killed job's ranks take a moment to die.
+# Each of these would make the saved position or optimizer state mean something else.
+FIXED_KEYS = ("seed", "optim.name")
+
+
+def choose_folder(config: Config) -> Path:
+    """run.dir, or a new folder that stays the same when torchrun restarts the job."""
+    if config.run.dir:
+        return make_folder(Path(config.run.dir).expanduser())
+    attempt = attempt_folder()
+    memo = attempt.parent / "run-folder" if attempt else None
+    if memo and memo.exists():
+        return Path(memo.read_text())
+    folder = new_run_folder(config.recipe["name"])
+    if memo:
+        memo.write_text(str(folder))
+    return folder
+
+
+@contextmanager
+def claim(folder: Path) -> Iterator[None]:
+    """Hold the folder against other jobs. The kernel drops the lock when this process ends, however it ends."""
+    try:
+        lock = (folder / ".lock").open("a")
+    except OSError as error:
+        raise UserError(f"Can't write in {folder}: {error.strerror}. Mend that, or copy it and set run.dir.") from None
+    with lock:
+        deadline = time.monotonic() + LOCK_PATIENCE_SECONDS
+        while True:
+            try:
+                fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)  # Unlike flock, workers don't inherit it.
+                break
+            except (BlockingIOError, PermissionError):
+                if time.monotonic() > deadline:
+                    raise UserError(
+                        f"{folder} is in use by another job. Stop that one, or use a new run.dir."
+                    ) from None
+                time.sleep(0.1)
+            except OSError:
+                notice(f"{folder} is on a file system without locks, so a second job on it wouldn't be noticed.")
+                break
+        yield
+
+
+def find_checkpoint(folder: Path, config: Config) -> dict[str, Any] | None:
+    """The checkpoint to go on from, with "file" added and with the score that best.pt really holds."""
+    found = load_newest(folder / "checkpoints")
+    if found is None:
+        return None
+    path, checkpoint = found
+    was, now = checkpoint["config"]["recipe"]["name"], config.recipe["name"]
+    if was != now:
+        raise UserError(f"{folder} holds a run of recipe={was}, not recipe={now}. Use a new run.dir.")
+    # best.pt may be newer than the checkpoint, and a worse model must not replace it.
+    checkpoint["best_score"] = None
+    with suppress(DamagedCheckpoint):
+        checkpoint["best_score"] = load_checkpoint(path.with_name("best.pt"))["best_score"]
+    return checkpoint | {"file": path.name}
+
+
+def changed_settings(checkpoint: dict[str, Any], identity: dict[str, Any]) -> list[str]:
+    """Describes each setting that differs from the checkpoint's, and refuses those that can't be applied."""
+    before, now = flatten(checkpoint["config"]), flatten(identity["config"])
+    refusals = [
+        f"{key} was {spell(before[key])} and is now {spell(now[key])}. Set {key}={spell(before[key])}"
+        for key in FIXED_KEYS
+        if before[key] != now[key]
+    ]
+    if (size := checkpoint["batch_size"]) != identity["batch_size"]:
+        refusals.append(f"The global batch was {size} and is now {identity['batch_size']}. Set train.batch_size={size}")
+    if (samples := checkpoint["samples"]) != identity["samples"]:
+        refusals.append(f"The training set had {samples} samples and now has {identity['samples']}. Restore data.path")
+    for name, value in checkpoint["metadata"].items():
+        if identity["metadata"].get(name, value) != value:
+            refusals.append(f"The data's '{name}' differ from the checkpoint's. Restore data.path")
+    if refusals:
+        raise UserError(f"This run can't be resumed. {refusals[0]}, or use a new run.dir.")
+    keys = [key for key in now if key != "run.dir" and before.get(key, now[key]) != now[key]]
+    return [f"{key}={spell(now[key])} (was {spell(before[key])})" for key in keys]
+
+
+def is_complete(checkpoint: dict[str, Any], config: Config, total_steps: int | None, known_length: bool) -> bool:
+    if not checkpoint["finished"]:
+        return False
+    if total_steps is not None and checkpoint["step"] >= total_steps:
+        return True
+    was_cut_short = checkpoint["step"] == checkpoint["config"]["train"]["max_steps"]
+    epochs = config.train.epochs
+    return not known_length and not was_cut_short and epochs is not None and checkpoint["epoch"] + 1 >= epochs

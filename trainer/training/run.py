@@ -1,0 +1,236 @@
+"""Assembles a run: machine, recipe, plan, strategy and data, in that order, and then the loop."""
+
+import dataclasses
+import json
+from collections.abc import Sequence
+from contextlib import ExitStack, closing, suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from trainer.config.compose import as_dict, to_yaml
+from trainer.config.schema import Config
+from trainer.config.typed import flatten
+from trainer.data.order import seed_host
+from trainer.files import write_text
+from trainer.hardware.cpu import bind_to, limit_threads, read_cpu
+from trainer.hardware.gpu import read_gpus, why_gpus_are_unusable
+from trainer.hardware.launch import read_launch
+from trainer.hardware.process import keep_freed_memory
+from trainer.measure.records import RunFacts
+from trainer.messages import UserError, notice
+from trainer.monitor import Monitor
+from trainer.optim import LearningRates
+from trainer.outputs.commands import command_line
+from trainer.plan.facts import Machine
+from trainer.plan.placement import place
+from trainer.plan.whole import Plan, make_plan
+from trainer.recipe import Recipe
+from trainer.training import resume
+from trainer.training.checkpoints import CheckpointWriter, remove_partial_files
+from trainer.training.consensus import catching_signals
+from trainer.training.ema import MovingAverage
+from trainer.training.group import Group, join
+from trainer.training.inputs import Inputs, validations_left
+from trainer.training.loop import Loop
+from trainer.training.model import prepare_model
+from trainer.training.objective import Objective
+from trainer.training.speedups import Speedups
+from trainer.training.state import Progress, TrainingState, progress_of
+from trainer.training.step import Stage, Step
+from trainer.training.strategies import DataParallel, Distributed, Single
+from trainer.training.validation import Validation
+
+
+@dataclasses.dataclass(frozen=True)
+class Job:
+    """A recipe made ready on this rank, before anything is written or trained."""
+
+    recipe: Recipe
+    machine: Machine
+    plan: Plan
+    group: Group
+    device: torch.device
+    inputs: Inputs
+    model: nn.Module
+    identity: dict[str, Any]
+
+
+def prepare(config: Config, recipe_class: type[Recipe], stack: ExitStack) -> Job:
+    machine = Machine(read_launch(), read_cpu(), read_gpus())
+    placement = place(config, machine)
+    device = torch.device("cuda", placement.devices[0]) if placement.devices else torch.device("cpu")
+    if placement.devices:
+        torch.cuda.set_device(device)
+    group = stack.enter_context(join(machine.launch, placement.strategy.value, device))
+
+    _seed(config.seed)
+    recipe = recipe_class.from_config(config)
+    inputs = Inputs(recipe, group, device)
+    _seed(config.seed)
+    model = recipe.model()
+    if not isinstance(model, nn.Module):
+        raise UserError(f"The recipe's model() returned a {type(model).__name__}. Return a torch.nn.Module.")
+    work = inputs.workload(model)
+    plan = make_plan(config, machine, placement, work)
+
+    if plan.cores.bound_to:
+        bind_to(plan.cores.bound_to)
+    limit_threads(plan.cores.threads.value)
+    if device.type == "cpu":
+        keep_freed_memory()
+    model = prepare_model(model, plan, device, config.train.sync_batchnorm)
+    group.copy_from_first([*model.parameters(), *model.buffers()])
+    identity = {"config": as_dict(config), "metadata": _plain(recipe.metadata())}
+    identity |= {"batch_size": plan.batching.batch_size.value, "samples": work.samples}  # type: ignore[dict-item]
+    return Job(recipe, machine, plan, group, device, inputs, model, identity)
+
+
+def train(config: Config, recipe_class: type[Recipe], overrides: Sequence[str] = ()) -> int:
+    """Run to the end or to a signal. Returns the process's exit code."""
+    with ExitStack() as stack:
+        job = prepare(config, recipe_class, stack)
+        folder, checkpoint = _open_folder(job, stack)
+        changes = resume.changed_settings(checkpoint, job.identity) if checkpoint else []
+        batching = job.plan.batching
+        if checkpoint and resume.is_complete(checkpoint, config, batching.total_steps, bool(batching.steps_per_epoch)):
+            ignored = f" That leaves nothing for {', '.join(changes)} to apply to." if changes else ""
+            notice(
+                f"{folder} already finished at step {checkpoint['step']}, so nothing is changed.{ignored} "
+                "Raise train.epochs or train.max_steps to go on, or use a new run.dir."
+            )
+            return 0
+        if checkpoint:
+            applied = f", now with {', '.join(changes)}" if changes else ""
+            notice(f"Resuming from {checkpoint['file']} at step {checkpoint['step']}{applied}.")
+
+        loop = _assemble(job, folder, checkpoint, overrides, stack)
+        del checkpoint
+        signal = loop.run()
+        loop.monitor.close("stopped" if signal else "finished")
+        if signal:
+            notice(f"Saved at step {loop.state.progress.step}. To go on, run the same command with run.dir={folder}")
+        return 128 + signal if signal else 0
+
+
+def _open_folder(job: Job, stack: ExitStack) -> tuple[Path, dict[str, Any] | None]:
+    """Only rank 0 touches the folder, so the nodes need no shared file system."""
+    found: tuple[Path, dict[str, Any] | None] | UserError | None = None
+    if job.group.rank == 0:
+        try:
+            folder = resume.choose_folder(job.recipe.config)
+            stack.enter_context(resume.claim(folder))
+            found = folder, resume.find_checkpoint(folder, job.recipe.config)
+        except UserError as error:
+            found = error
+    found = job.group.broadcast(found)
+    if isinstance(found, UserError):
+        raise found
+    assert found
+    return found
+
+
+def _assemble(
+    job: Job, folder: Path, checkpoint: dict[str, Any] | None, overrides: Sequence[str], stack: ExitStack
+) -> Loop:
+    config, plan, group = job.recipe.config, job.plan, job.group
+    progress = dataclasses.replace(progress_of(checkpoint), finished=False) if checkpoint else Progress()
+    # Workers are forked first, while this process has no threads of its own.
+    feed = stack.enter_context(closing(job.inputs.training_feed(plan, progress)))
+    validation, every = None, config.train.validate_every
+    if every and (val_feed := job.inputs.validation_feed(plan, validations_left(plan, every, progress.epoch))):
+        stack.enter_context(closing(val_feed))
+        validation = Validation(job.recipe, val_feed, group, job.device, plan.speed.precision.value)
+
+    monitor = Monitor(
+        job.model,
+        run_dir=folder,
+        every_steps=None if config.log.every_steps == "auto" else config.log.every_steps,
+        devices=plan.placement.devices,
+        about=_describe(job, progress, overrides),
+        cores=job.machine.cpu.usable()[0],
+    )
+    stack.enter_context(monitor)
+    monitor.facts.bad_files, monitor.run.metrics = job.inputs.bad_files, progress.metrics
+    monitor.reporter.counters = lambda: {"prefetch_seconds": feed.busy_seconds}
+
+    step = _build_step(job, monitor)
+    rates = LearningRates([stage.update.optimizer for stage in step.stages])
+    state = TrainingState(job.model, step, progress, job.identity)
+    if checkpoint:
+        state.restore(checkpoint)
+    writer = None
+    if group.rank == 0:
+        with suppress(OSError):  # A full disk is reported at the first checkpoint.
+            write_text(folder / "config.yaml", to_yaml(config))
+        remove_partial_files(folder / "checkpoints")
+        last_step = progress.step if checkpoint and checkpoint["file"] == "last.pt" else None
+        writer = CheckpointWriter(folder / "checkpoints", config.checkpoint.keep, job.device, last_step)
+    _point_out_idle_gpus(monitor.run.facts)
+    speedups = Speedups(step, job.recipe, job.model, plan, group, monitor)
+    stop = stack.enter_context(catching_signals())
+    return Loop(job.recipe, plan, state, speedups, rates, feed, validation, writer, monitor, group, stop)
+
+
+def _build_step(job: Job, monitor: Monitor) -> Step:
+    config, plan, mark = job.recipe.config, job.plan, monitor.timeline.mark
+    precision, stages = plan.speed.precision.value, []
+    ema = MovingAverage(job.model, config.train.ema_decay) if config.train.ema_decay else None
+    updates = job.recipe.updates(job.model)
+    for number, update in enumerate(updates):
+        trained, whole = set(update.module.parameters()), set(job.model.parameters())
+        if not trained <= whole:
+            raise UserError(
+                "An update's module must be the model or a part of it, so that it is moved and saved with it."
+            )
+        objective = Objective(job.model, update.loss, job.device, precision)
+        if plan.placement.strategy.value == "ddp":
+            strategy: Single = Distributed(objective, job.group, config.speed, monitor)
+        elif len(plan.placement.devices) > 1:
+            strategy = DataParallel(objective, plan.placement.devices, mark)
+        else:
+            strategy = Single(objective)
+        named = update if update.name or len(updates) == 1 else dataclasses.replace(update, name=str(number))
+        scaler = torch.amp.GradScaler(job.device.type, enabled=precision == "fp16")
+        stages.append(Stage(named, strategy, scaler, [p for p in whole - trained if p.requires_grad]))
+    per_rank = plan.batching.batch_size.value / job.group.size
+    return Step(stages, per_rank, plan.batching.accumulate.value, config.train.clip_norm, ema, mark)
+
+
+def _describe(job: Job, progress: Progress, overrides: Sequence[str]) -> RunFacts:
+    plan = job.plan
+    return RunFacts(
+        name=job.recipe.config.recipe["name"],
+        strategy=plan.placement.strategy.value,
+        world_size=job.group.size,
+        first_step=progress.step,
+        total_steps=plan.batching.total_steps,
+        steps_per_epoch=plan.batching.steps_per_epoch,
+        settings={name: dataclasses.asdict(setting) for name, setting in plan.settings().items()},
+        config=flatten(job.identity["config"]),
+        overrides=list(overrides),
+        idle_gpus=list(plan.placement.idle_gpus),
+        gpu_problem=why_gpus_are_unusable(),
+    )
+
+
+def _point_out_idle_gpus(facts: RunFacts) -> None:
+    if facts.idle_gpus:
+        names = ", ".join(map(str, facts.idle_gpus))
+        notice(f"GPU {names} will be idle. To use them all: {command_line(facts.overrides, 'gpu')}")
+    elif facts.gpu_problem:
+        notice(f"{facts.gpu_problem} Training on the CPU.")
+
+
+def _seed(seed: int) -> None:
+    seed_host(seed)
+    torch.manual_seed(seed)
+
+
+def _plain(metadata: dict[str, Any]) -> dict[str, Any]:
+    try:
+        return json.loads(json.dumps(metadata))
+    except TypeError as error:
+        raise UserError(f"The recipe's metadata() must hold only text, numbers, lists and dicts: {error}.") from None

@@ -1,0 +1,224 @@
+"""Runs the step as fast as is safe: times it, compiles or captures it, and backs off when a speed-up fails."""
+
+import gc
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from itertools import repeat
+from time import perf_counter
+from typing import Any
+
+import torch
+from torch import nn
+
+from trainer.config.typed import spell
+from trainer.data.batches import Batch, Part, divide, map_tensors
+from trainer.data.order import derive_seed, seed_host
+from trainer.measure.probes import find_syncs
+from trainer.messages import notice
+from trainer.monitor import Monitor
+from trainer.optim import match_state_layout
+from trainer.plan.facts import BY_USER, Setting
+from trainer.plan.speed import after_timing
+from trainer.plan.whole import Plan
+from trainer.recipe import Recipe
+from trainer.training.compiling import Compiler
+from trainer.training.graph import StepGraph, graph_obstacle
+from trainer.training.group import Group
+from trainer.training.model import set_layout
+from trainer.training.purity import PythonState
+from trainer.training.step import Step
+
+Losses = dict[str, torch.Tensor]
+Runner = Callable[[Batch], Losses]
+MOST_TUNED_SHAPES = 4
+TIMED_STEPS = 3
+
+
+class Speedups:
+    def __init__(
+        self, step: Step, recipe: Recipe, model: nn.Module, plan: Plan, group: Group, monitor: Monitor
+    ) -> None:
+        self._step, self._model, self._plan, self._group, self._monitor = step, model, plan, group, monitor
+        self._config, self._seed = recipe.config, 0
+        self._generators = [torch.cuda.default_generators[index] for index in plan.placement.devices]
+        self._compiler = Compiler([stage.update.module for stage in step.stages])
+        self._python = PythonState({"recipe": recipe, "model": model, "loss": [s.update.loss for s in step.stages]})
+        self._graph: StepGraph | None = None
+        self._timings: list[tuple[float, float]] = []
+        self._compiled_at, self._contiguous = 0, False
+        self._runners = self._schedule()
+        step.remedy = self._remedy
+
+    def run(self, batch: Batch) -> Losses:
+        # Seeded anew at each step, so that a resumed run has no random state to restore.
+        self._seed = derive_seed(self._config.seed, "step", self._monitor.step, self._group.rank)
+        for number, generator in enumerate(self._generators):
+            generator.manual_seed(self._seed + number)
+        return next(self._runners)(self._adapt(batch))
+
+    def split(self, batch: Batch) -> Batch:
+        """A validation batch, in parts no larger than what training fits on one device."""
+        return divide(self._adapt(batch), self._step.accumulate * self._step.stages[0].strategy.width)
+
+    def accumulate_at_least(self, count: int, why: str) -> None:
+        if count > self._step.accumulate:
+            self._step.accumulate = count
+            self._settle("accumulate", Setting(count, f"{why}; the global batch is unchanged"))
+
+    @contextmanager
+    def outside_training(self) -> Iterator[None]:
+        """For validation, whose shapes run too rarely to repay a compile or cuDNN's search."""
+        benchmark = torch.backends.cudnn.benchmark
+        torch.backends.cudnn.benchmark = benchmark and self._plan.speed.cudnn_benchmark.reason == BY_USER
+        seed_host(seed := derive_seed(self._config.seed, "validation", self._group.rank))
+        for generator in self._generators:
+            generator.manual_seed(seed)
+        with self._compiler.off():
+            yield
+        torch.backends.cudnn.benchmark = benchmark
+        if self._graph and self._python.changes():
+            self._graph = None  # The recipe changed something that the capture had frozen. The next step recaptures.
+
+    def _schedule(self) -> Iterator[Runner]:
+        """How each step is run, in order."""
+        speed = self._plan.speed
+        yield self._eager
+        # What is alive now mostly lives to the end. Without this every full collection walks all of torch.
+        gc.freeze()
+        if speed.compile.value is True:
+            self._compile()
+        if speed.compile.value != "auto" and speed.cuda_graph.value is False:
+            yield from repeat(self._eager)
+
+        self._monitor.extend_warmup(2 + TIMED_STEPS + 2)
+        yield from repeat(self._eager, 2)
+        yield from repeat(self._timed, TIMED_STEPS)
+        issue, whole = self._group.largest([min(times) for times in zip(*self._timings, strict=True)])
+        total = self._plan.batching.total_steps
+        decide = partial(after_timing, speed, issue, whole, total and total - self._monitor.step)
+        if decide(None)[1].value:
+            yield from repeat(self._inspected, 2)
+        compile_, graph = decide(self._python.obstacle)
+        if speed.compile.value == "auto":
+            self._settle("compile", compile_)
+            if compile_.value:
+                self._compile()
+                yield from repeat(self._eager, 2)
+        if speed.cuda_graph.value is not False:
+            self._settle("cuda_graph", graph)
+        self._monitor.extend_warmup()
+        while graph.value and not self._python.obstacle:
+            yield self._replayed
+        yield from repeat(self._eager)
+
+    def _eager(self, batch: Batch) -> Losses:
+        seed_host(self._seed)
+        tuning = self._plan.speed.cudnn_benchmark
+        if (
+            len(self._monitor.shapes) > MOST_TUNED_SHAPES
+            and tuning.reason != BY_USER
+            and torch.backends.cudnn.benchmark
+        ):
+            torch.backends.cudnn.benchmark = False
+            self._settle("cudnn_benchmark", Setting(False, "shapes keep changing, and each new one was being tuned"))
+        return self._step(batch)
+
+    def _timed(self, batch: Batch) -> Losses:
+        stream = torch.cuda.current_stream()
+        stream.synchronize()  # Sync, in warm-up only.
+        start = perf_counter()
+        losses = self._eager(batch)
+        issued = perf_counter()
+        stream.synchronize()
+        self._timings.append((issued - start, perf_counter() - start))
+        return losses
+
+    def _inspected(self, batch: Batch) -> Losses:
+        seed_host(self._seed)
+        with self._compiler.off(), find_syncs() as syncs, self._python.watching():
+            losses = self._step(batch)
+        self._python.obstacle = (
+            (syncs and f"the step waits for the GPU at {syncs[0]}")
+            or ("the batches' shapes change" if len(self._monitor.shapes) > 1 else None)
+            or graph_obstacle(self._step, batch)
+            or self._python.obstacle
+        )
+        return losses
+
+    def _replayed(self, batch: Batch) -> Losses:
+        if self._graph is None:
+            self._capture(batch)
+        self._monitor.timeline.rename("graph")
+        if self._graph and (losses := self._graph.replay(batch)) is not None:
+            return losses
+        self._monitor.timeline.rename("forward")
+        return self._eager(batch)
+
+    def _capture(self, batch: Batch) -> None:
+        timeline, stream = self._monitor.timeline, torch.cuda.current_stream()
+        timeline.paused, self._step.remedy = True, lambda error, batch: None
+        try:
+            self._graph = StepGraph(self._step, batch)
+            with self._compiler.off():
+                self._python.changes()
+        except RuntimeError as error:
+            self._python.obstacle = f"capture failed: {str(error).splitlines()[0]}"
+            self._settle("cuda_graph", Setting(False, self._python.obstacle))
+            torch.cuda.set_stream(stream)  # A failed capture leaves its stream current, and the generator capturing.
+            for generator in self._generators:
+                generator.graphsafe_set_state(generator.clone_state())
+        finally:
+            timeline.paused, self._step.remedy = False, self._remedy
+
+    def _compile(self) -> None:
+        notice("Compiling the model. The first time, a large one takes a minute or two.")
+        self._compiled_at = self._monitor.step
+        self._monitor.extend_warmup(3)
+        try:
+            self._compiler.switch(True)
+        except RuntimeError as error:
+            self._compiler = Compiler([])
+            self._settle("compile", Setting(False, f"it isn't available: {error}"))
+
+    def _remedy(self, error: Exception, batch: Batch) -> Batch | None:
+        """Undo the automatic setting that `error` comes from. Returns the batch to try again with, if there is one."""
+        share = sum(part.size for part in batch) // self._step.stages[0].strategy.width
+        if isinstance(error, torch.OutOfMemoryError):
+            if self._config.train.accumulate != "auto" or self._step.accumulate >= share:
+                return None
+            self.accumulate_at_least(min(2 * self._step.accumulate, share), "memory ran out")
+        elif self._compiler.on and (
+            isinstance(error, torch._dynamo.exc.TorchDynamoException) or self._monitor.step <= self._compiled_at + 1
+        ):
+            self._compiler.switch(False)
+            self._settle("compile", Setting(False, f"it failed, so the run is eager: {_first_line(error)}"))
+        elif "view size is not compatible" in str(error) and self._may_change_layout():
+            self._contiguous = True
+            set_layout(self._model, channels_last=False)
+            if self._step.ema:
+                set_layout(self._step.ema.model, channels_last=False)
+            for stage in self._step.stages:
+                match_state_layout(stage.update.optimizer)
+            self._settle("channels_last", Setting(False, "the model calls .view(); .reshape() would allow it"))
+        else:
+            return None
+        self._monitor.restart_step()
+        return self._adapt(batch)
+
+    def _may_change_layout(self) -> bool:
+        layout = self._plan.speed.channels_last
+        return layout.value and layout.reason != BY_USER and not self._contiguous
+
+    def _adapt(self, batch: Batch) -> Batch:
+        if not self._contiguous:
+            return batch
+        return [Part(map_tensors(torch.Tensor.contiguous, part.data), part.size) for part in batch]
+
+    def _settle(self, name: str, setting: Setting[Any]) -> None:
+        self._monitor.run.facts.settings[name] = {"value": setting.value, "reason": setting.reason}
+        notice(f"{name}={spell(setting.value)}: {setting.reason}.")
+
+
+def _first_line(error: Exception) -> str:
+    return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:200]}"

@@ -1,0 +1,71 @@
+"""Everything that a run needs to go on, and its form in a checkpoint."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import nn
+
+from trainer.messages import UserError
+from trainer.optim import match_state_layout
+from trainer.training.step import Step
+
+FORMAT = 1
+
+
+@dataclass
+class Progress:
+    step: int = 0
+    epoch: int = 0
+    position: int = 0  # steps done in this epoch
+    finished: bool = False
+    best_score: float | None = None
+    metrics: dict[str, float] = field(default_factory=dict)
+
+
+@dataclass
+class TrainingState:
+    model: nn.Module
+    step: Step
+    progress: Progress
+    identity: dict[str, Any]  # "config", "metadata", "batch_size" and "samples": what a resume is checked against
+
+    def checkpoint(self) -> dict[str, Any]:
+        """Plain values and live tensors, which `torch.load` opens with its default `weights_only`."""
+        return {
+            "format": FORMAT,
+            "model": self.model.state_dict(),
+            **({"ema": self.step.ema.model.state_dict()} if self.step.ema else {}),
+            "optimizers": [stage.update.optimizer.state_dict() for stage in self.step.stages],
+            "scalers": [stage.scaler.state_dict() for stage in self.step.stages],
+            **vars(self.progress),
+            **self.identity,
+        }
+
+    def restore(self, checkpoint: dict[str, Any]) -> None:
+        try:
+            self.model.load_state_dict(checkpoint["model"])
+        except RuntimeError as error:
+            first = " ".join(str(error).splitlines()[1].split())[:300]
+            raise UserError(
+                f"The checkpoint doesn't fit this model: {first} Undo the change, or use a new run.dir."
+            ) from None
+        if self.step.ema:
+            self.step.ema.model.load_state_dict(checkpoint.get("ema", checkpoint["model"]))
+        optimizers = [stage.update.optimizer for stage in self.step.stages]
+        sizes = [[len(group["params"]) for group in optimizer.param_groups] for optimizer in optimizers]
+        if sizes != [[len(group["params"]) for group in saved["param_groups"]] for saved in checkpoint["optimizers"]]:
+            raise UserError(
+                "The checkpoint's optimizers cover other parameters. Undo the change, or use a new run.dir."
+            )
+        for stage, saved, scaler in zip(self.step.stages, checkpoint["optimizers"], checkpoint["scalers"], strict=True):
+            # Only the state. The hyper-parameters, and flags such as `fused`, are this run's own.
+            optimizer = stage.update.optimizer
+            fresh = optimizer.state_dict()
+            optimizer.load_state_dict(fresh | {"state": fresh["state"] | saved["state"]})
+            match_state_layout(optimizer)
+            if scaler:
+                stage.scaler.load_state_dict(scaler)
+
+
+def progress_of(checkpoint: dict[str, Any]) -> Progress:
+    return Progress(**{name: checkpoint[name] for name in vars(Progress())})

@@ -1,0 +1,155 @@
+"""How an objective is spread over devices. A strategy is four verbs; `Single` documents them."""
+
+import inspect
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
+from torch.nn.parallel import DistributedDataParallel, parallel_apply, replicate
+
+from trainer.config.schema import SpeedConfig
+from trainer.data.batches import Batch, map_tensors
+from trainer.messages import UserError, notice
+from trainer.monitor import Monitor
+from trainer.training.group import Group
+from trainer.training.objective import Objective
+
+
+class Single:
+    width = 1  # parts per forward pass
+
+    def __init__(self, objective: Objective) -> None:
+        self.objective = objective
+
+    def loss(self, parts: Batch) -> torch.Tensor:
+        """The mean loss over the parts' samples."""
+        return self.objective(lambda: parts[0].data)
+
+    def accumulating(self) -> AbstractContextManager[Any]:
+        """Surrounds every micro-batch but the last."""
+        return nullcontext()
+
+    def finish(self) -> None:
+        """After the last backward pass: leave the whole batch's gradient on the model."""
+
+    def can_retry(self, in_last_backward: bool) -> bool:
+        """Whether this rank may start the step again, after an error, without the others knowing."""
+        return True
+
+
+class DataParallel(Single):
+    """nn.DataParallel's own steps, taken one by one so that each can be timed and uneven parts weighted."""
+
+    def __init__(self, objective: Objective, devices: tuple[int, ...], mark: Callable[[str], None]) -> None:
+        super().__init__(objective)
+        self.width, self._devices, self._mark, self._first = len(devices), devices, mark, True
+
+    def loss(self, parts: Batch) -> torch.Tensor:
+        devices = list(self._devices[: len(parts)])
+        self._mark("scatter")
+        inputs = [(_placed(part.data, device),) for part, device in zip(parts, devices, strict=True)]
+        self._mark("replicate")
+        replicas = replicate(self.objective, devices)
+        self._time_gradient_sum(replicas[0])
+        self._mark("forward")
+        if self._first:  # In this thread, where the FLOP counter sees it and an error has a plain traceback.
+            losses = [
+                parallel_apply([r], [i], devices=[d])[0] for r, i, d in zip(replicas, inputs, devices, strict=True)
+            ]
+        else:
+            losses = parallel_apply(replicas, inputs, devices=devices)
+        self._mark("gather")
+        total = sum(part.size for part in parts)
+        weighted = [loss.to(devices[0]) * (part.size / total) for loss, part in zip(losses, parts, strict=True)]
+        return torch.stack(weighted).sum()
+
+    def finish(self) -> None:
+        self._first = False
+
+    def _time_gradient_sum(self, replica: nn.Module) -> None:
+        copies = (copy for module in replica.modules() for copy in module._former_parameters.values())  # type: ignore[operator]
+        if broadcast := next((copy.grad_fn for copy in copies if copy.grad_fn), None):
+            broadcast.register_prehook(lambda _: self._mark("gather"))
+
+
+class Distributed(Single):
+    """DDP. The first step runs unwrapped, which shows what the model leaves unused and lets a failed step retry."""
+
+    def __init__(self, objective: Objective, group: Group, speed: SpeedConfig, monitor: Monitor) -> None:
+        super().__init__(objective)
+        self._group, self._speed, self._monitor = group, speed, monitor
+        self._ddp: DistributedDataParallel | None = None
+
+    def loss(self, parts: Batch) -> torch.Tensor:
+        return (self._ddp or self.objective)(lambda: parts[0].data)
+
+    def accumulating(self) -> AbstractContextManager[Any]:
+        return self._ddp.no_sync() if self._ddp else nullcontext()
+
+    def finish(self) -> None:
+        if self._ddp is None:
+            self._monitor.timeline.mark("exchange")
+            self._ddp = self._wrap(self._average_gradients())
+            self._monitor.time_exchange(self._ddp)
+
+    def can_retry(self, in_last_backward: bool) -> bool:
+        if any(isinstance(module, nn.SyncBatchNorm) for module in self.objective.modules()):
+            return False
+        if self._ddp:
+            self._ddp.require_forward_param_sync = False  # This step's buffer broadcast has happened.
+        return not (self._ddp and in_last_backward)
+
+    def _average_gradients(self) -> list[str]:
+        """Returns the parameters that some rank didn't use."""
+        named = [(name, p) for name, p in self.objective.model.named_parameters() if p.requires_grad]
+        flags = self._group.largest([p.grad is None for _, p in named] + [p.grad is not None for _, p in named])
+        for (_, parameter), used in zip(named, flags[len(named) :], strict=True):
+            if used:
+                gradient = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+                share = gradient / self._group.size
+                dist.all_reduce(share := share if share.is_sparse else share.contiguous())
+                parameter.grad = gradient.copy_(share)
+        return [name for (name, _), unused in zip(named, flags, strict=False) if unused]
+
+    def _wrap(self, unused: list[str]) -> DistributedDataParallel:
+        speed = self._speed
+        if unused:
+            names = ", ".join(unused[:4]) + (f" and {len(unused) - 4} more" if len(unused) > 4 else "")
+            if speed.find_unused_parameters is False:
+                raise UserError(
+                    f"The loss doesn't use {names}. Remove or freeze them, or set speed.find_unused_parameters=true."
+                )
+            notice(f"The loss doesn't use {names}, so DDP runs with find_unused_parameters. Freezing them is faster.")
+        # BatchNorm's statistics don't affect training, so they are copied only before validation.
+        others = (
+            module for module in self.objective.modules() if not isinstance(module, nn.modules.batchnorm._BatchNorm)
+        )
+        sync_buffers = any(True for module in others for _ in module.buffers(recurse=False))
+        renamed = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
+        options: dict[str, Any] = {"forward_sync_buffers" if renamed else "broadcast_buffers": sync_buffers}
+        ddp = DistributedDataParallel(
+            self.objective,
+            init_sync=False,
+            bucket_cap_mb=speed.bucket_mb,
+            gradient_as_bucket_view=True,
+            find_unused_parameters=bool(unused) or speed.find_unused_parameters is True,
+            **options,
+        )
+        if speed.compress_gradients != "none":
+            ddp.register_comm_hook(speed.compress_gradients, _compress)
+        return ddp
+
+
+def _compress(dtype: str, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
+    # Registered under torch's own name, the bf16 hook is refused on gloo, where it works.
+    hook = default_hooks.bf16_compress_hook if dtype == "bf16" else default_hooks.fp16_compress_hook
+    return hook(dist.group.WORLD, bucket)  # type: ignore[arg-type]
+
+
+def _placed(data: Any, device: int) -> Callable[[], Any]:
+    moved = map_tensors(lambda tensor: tensor.to(device, non_blocking=True), data)
+    return lambda: moved

@@ -1,0 +1,78 @@
+"""Validation that counts every sample exactly once, whatever the number of ranks."""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+
+from trainer.data.batches import Part
+from trainer.data.feed import Feed
+from trainer.messages import UserError
+from trainer.recipe import Recipe, overrides
+from trainer.training.group import Group
+from trainer.training.objective import autocast
+
+
+@contextmanager
+def evaluating(models: Iterable[nn.Module]) -> Iterator[None]:
+    """Eval mode without gradients. Each module gets its own mode back, so a frozen BatchNorm stays frozen."""
+    modes: dict[nn.Module, bool] = {}
+    for model in models:
+        modes |= {module: module.training for module in model.modules()}
+        model.eval()
+    with torch.no_grad():
+        yield
+    for module, training in modes.items():
+        module.training = training
+
+
+class Validation:
+    def __init__(self, recipe: Recipe, feed: Feed, group: Group, device: torch.device, precision: str) -> None:
+        self._recipe, self._feed, self._group, self._device, self._precision = recipe, feed, group, device, precision
+
+    def __call__(
+        self, models: dict[str, nn.Module], split: Callable[[list[Part]], list[Part]], interrupted: Callable[[], bool]
+    ) -> dict[str, float] | None:
+        """The mean of each metric, for each of {prefix: model}. None if any rank was `interrupted`."""
+        sums: dict[str, torch.Tensor] = {}
+        samples, complete = 0, True
+        for model in models.values():
+            self._group.copy_from_first(list(model.buffers()))  # Rank 0's are the ones that get saved.
+        with evaluating(models.values()), autocast(self._device, self._precision):
+            for batch in self._feed:
+                if interrupted():
+                    complete = False
+                    break
+                for part in split(batch) if batch else ():
+                    samples += part.size
+                    for prefix, model in models.items():
+                        for name, total in self._sums(model, part).items():
+                            sums[prefix + name] = sums.get(prefix + name, 0) + total
+
+        ranks = self._group.gather((complete, samples, {name: total.item() for name, total in sums.items()}))
+        if not all(complete for complete, _, _ in ranks):
+            return None
+        samples = sum(count for _, count, _ in ranks)
+        names = dict.fromkeys(name for _, _, totals in ranks for name in totals)
+        return {name: sum(totals.get(name, 0.0) for _, _, totals in ranks) / samples for name in names}
+
+    def _sums(self, model: nn.Module, part: Part) -> dict[str, torch.Tensor]:
+        sums = {
+            name: _per_sample(name, values, part.size)
+            for name, values in self._recipe.metrics(model, part.data).items()
+        }
+        if "loss" not in sums and overrides(self._recipe, "loss"):
+            sums["loss"] = self._recipe.loss(model, part.data).double() * part.size
+        return sums
+
+
+def _per_sample(name: str, values: Any, samples: int) -> torch.Tensor:
+    values = torch.as_tensor(values)
+    if values.numel() != samples:
+        raise UserError(
+            f"The metric '{name}' has shape {list(values.shape)} for a batch of {samples}. "
+            "Return one value per sample, without a mean: the trainer averages over the whole set."
+        )
+    return values.sum(dtype=torch.float64)
