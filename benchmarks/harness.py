@@ -7,6 +7,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
@@ -31,6 +32,7 @@ def run_trainer(
     cwd: Path | None = None,
     env: dict[str, str] | None = None,
     prefix: Sequence[str] = (),
+    patience: float = 175,
 ) -> dict[str, Any]:
     """The run's summary.json, with "process_seconds" and "seconds_to_full_speed" added.
 
@@ -39,11 +41,23 @@ def run_trainer(
     torchrun = ["-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={ranks}"] if ranks > 1 else []
     environment = os.environ | {"PYTHONPATH": f"{ROOT}:{os.environ.get('PYTHONPATH', '')}"} | (env or {})
     with tempfile.TemporaryDirectory() as folder:
-        command = [*prefix, sys.executable, *torchrun, "-m", "trainer", *overrides, f"run.dir={folder}"]
+        command = [
+            *prefix,
+            sys.executable,
+            "-Xfaulthandler",
+            *torchrun,
+            "-m",
+            "trainer",
+            *overrides,
+            f"run.dir={folder}",
+        ]
         start, warm, lines = time.perf_counter(), None, []
         with subprocess.Popen(
             command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, cwd=cwd, env=environment
         ) as process:
+            # SIGABRT makes Python print every thread's stack, so that a hang costs minutes and explains itself.
+            guard = threading.Timer(patience, process.send_signal, [signal.SIGABRT])
+            guard.start()
             for line in process.stdout or ():
                 lines.append(line)
                 if warm is None and line.startswith("step") and "samples/s" in line:
@@ -51,6 +65,7 @@ def run_trainer(
                     if seconds:
                         time.sleep(seconds)
                         process.send_signal(signal.SIGTERM)
+            guard.cancel()
         path = Path(folder, "summary.json")
         summary = json.loads(path.read_text()) if path.exists() else {"status": "failed"}
     if summary["status"] == "failed":

@@ -69,7 +69,7 @@ def ceiling(folder: Path) -> Stopwatch:
     model = _model(folder)
     images = torch.randn(BATCH, 3, 224, 224, device="cuda", dtype=torch.bfloat16).contiguous(memory_format=NHWC)
     labels = torch.randint(len(_classes(folder)), (BATCH,), device="cuda")
-    model.forward = torch.compile(model.forward)  # type: ignore[method-assign]
+    model.forward = torch.compile(model.forward)
     return Stopwatch(10, 100, BATCH).run(repeat((images, labels)), _bf16_step(model))
 
 

@@ -89,3 +89,15 @@ def test_the_classifier_learns_on_the_gpu(how):
     run = train(f"{SMALL} train.epochs=16 optim.lr=0.01 data.workers=2 {how}")
     assert run.checkpoint("best")["metrics"]["accuracy"] == 1
     assert "refused" not in run.output and "failed" not in run.output
+
+
+@pytest.mark.gpu
+def test_workers_are_forked_before_any_thread_of_ours_runs():
+    class_tree("photos", 40)
+    Path("forks.py").write_text("""
+import os, threading
+from trainer.recipes.image_classification import ImageClassification
+os.register_at_fork(before=lambda: print("forking beside", [t.name for t in threading.enumerate()], flush=True))
+""")
+    forks = [line for line in train(f"{SMALL} recipe=forks train.max_steps=2").output.splitlines() if "forking" in line]
+    assert forks and not any("prefetch" in line or "reporter" in line for line in forks)

@@ -24,9 +24,11 @@ class Prefetcher(Iterator[Batch | None]):
         for _ in range(AHEAD):
             self._slots.put(True)
         self._thread = threading.Thread(target=self._run, args=(loaded, finish), name="prefetch", daemon=True)
-        self._thread.start()
 
     def __next__(self) -> Batch | None:
+        # Started only now: a worker forked while it runs would inherit its locks and pipes, and hang the run.
+        if self._thread.ident is None:
+            self._thread.start()
         stream = torch.cuda.current_stream(self._device)
         if self._holding:
             self._slots.put(stream.record_event(torch.cuda.Event(blocking=True)))
@@ -46,7 +48,8 @@ class Prefetcher(Iterator[Batch | None]):
 
     def close(self) -> None:
         self._slots.put(False)
-        self._thread.join(timeout=5)
+        if self._thread.is_alive():
+            self._thread.join(timeout=5)
 
     def _run(self, loaded: Iterator[Any], finish: Callable[[Any], Batch]) -> None:
         try:

@@ -102,6 +102,9 @@ def time_pauses(timeline: Timeline) -> list[Undo]:
     def on_compile(*_: Any) -> None:
         begin("compile")
 
+    # A collection can start inside compiled code, where dynamo would take the callback for part of the model.
+    for function in (on_collection, begin, end, Timeline.mark):
+        torch._dynamo.eval_frame.skip_code(function.__code__)
     compiles = torch._dynamo.callback_handler
     compiles.register_start_callback(on_compile)
     compiles.register_end_callback(end)

@@ -10,7 +10,7 @@ from trainer.plan.facts import BY_USER, Setting, Workload, choose
 FEWEST_STEPS_TO_TIME = 50
 COMPILE_REPAID_SECONDS = 300  # A compile takes a minute or so and saves about a quarter of each step.
 GRAPH_SPEEDUP = 3  # A guess, so that a run which a graph makes short isn't compiled as well.
-LAUNCH_BOUND = 0.7  # The share of a step that Python needs to issue it, past which the GPU goes hungry.
+LAUNCH_BOUND = 0.5  # Python's share of an eager step, past which a compiled or busier run leaves the GPU hungry.
 
 
 @dataclass(frozen=True)
@@ -71,7 +71,7 @@ def after_timing(
         return Setting(speed.compile.value is True, speed.compile.reason), graph
     if steps_left is None:
         return Setting(False, "the run's length is unknown"), graph
-    remaining = steps_left * step_seconds / (GRAPH_SPEEDUP if graph.value else 1)
+    remaining = steps_left * step_seconds / (GRAPH_SPEEDUP if graph.value and issue_seconds > 0.9 * step_seconds else 1)
     repays = remaining > COMPILE_REPAID_SECONDS
     verdict = "enough to repay" if repays else "too little to repay"
     return Setting(repays, f"about {remaining / 60:.1f} min of steps remain, {verdict} a compile"), graph
