@@ -25,7 +25,7 @@ def main() -> None:
     with ThreadPoolExecutor(len(jobs)) as pool:  # Accuracy doesn't mind a shared card.
         summaries = list(pool.map(run_trainer, jobs))
     accuracies = [summary["metrics"]["accuracy"] for summary in summaries]
-    print(f"{''.join(summaries[0]['output'])}\n{hardware()}\n")
+    print(f"{summaries[0]['output']}\n{hardware()}\n")
     rows = [[seed, f"{accuracy:.1%}"] for seed, accuracy in enumerate(accuracies)]
     print_markdown(["seed", "last validation"], [*rows, ["mean", f"{statistics.mean(accuracies):.1%}"]])
 

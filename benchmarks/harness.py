@@ -2,20 +2,22 @@
 
 import json
 import os
+import re
 import signal
 import statistics
-import subprocess
 import sys
 import tempfile
-import threading
 import time
 from collections.abc import Callable, Iterable, Sequence
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from benchmarks.starting import Forked, spawn, torchrun
 from trainer.hardware.cpu import read_cpu
+from trainer.outputs.stored import read_records
 
 ROOT = Path(__file__).parents[1]
 
@@ -29,48 +31,40 @@ def run_trainer(
     overrides: Sequence[str],
     ranks: int = 1,
     seconds: float | None = None,
-    cwd: Path | None = None,
+    cwd: Path = Path(),
     env: dict[str, str] | None = None,
-    prefix: Sequence[str] = (),
-    patience: float = 175,
+    forked: bool = False,
+    patience: float = 300,
 ) -> dict[str, Any]:
-    """The run's summary.json, with "process_seconds" and "seconds_to_full_speed" added.
+    """The run's summary.json, with "record", "output", "process_seconds" and "seconds_to_full_speed" added.
 
     With `seconds`, the job is stopped that long after its warm-up, so that a long run's defaults can be timed.
+    `forked` skips the imports, for when the start-up isn't what is measured.
     """
-    torchrun = ["-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={ranks}"] if ranks > 1 else []
-    environment = os.environ | {"PYTHONPATH": f"{ROOT}:{os.environ.get('PYTHONPATH', '')}"} | (env or {})
+    env = {"PYTHONPATH": f"{ROOT}:{os.environ.get('PYTHONPATH', '')}", "PYTHONFAULTHANDLER": "1"} | (env or {})
     with tempfile.TemporaryDirectory() as folder:
-        command = [
-            *prefix,
-            sys.executable,
-            "-Xfaulthandler",
-            *torchrun,
-            "-m",
-            "trainer",
-            *overrides,
-            f"run.dir={folder}",
-        ]
-        start, warm, lines = time.perf_counter(), None, []
-        with subprocess.Popen(
-            command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, cwd=cwd, env=environment
-        ) as process:
-            # SIGABRT makes Python print every thread's stack, so that a hang costs minutes and explains itself.
-            guard = threading.Timer(patience, process.send_signal, [signal.SIGABRT])
-            guard.start()
-            for line in process.stdout or ():
-                lines.append(line)
-                if warm is None and line.startswith("step") and "samples/s" in line:
-                    warm = time.perf_counter() - start
-                    if seconds:
-                        time.sleep(seconds)
-                        process.send_signal(signal.SIGTERM)
-            guard.cancel()
+        (log := Path(folder, "log")).touch()
+        arguments, start, warm, stopped = [*overrides, f"run.dir={folder}"], time.perf_counter(), None, False
+        command = torchrun(ranks) if ranks > 1 else [sys.executable, "-m", "trainer"]
+        process = (
+            Forked(arguments, log, env, cwd) if forked and ranks == 1 else spawn(command + arguments, log, env, cwd)
+        )
+        while process.poll() is None:
+            time.sleep(0.05)
+            elapsed = time.perf_counter() - start
+            if warm is None and re.search(r"^step .* samples/s", log.read_text(), re.MULTILINE):
+                warm = elapsed
+            if elapsed > patience:
+                process.send_signal(signal.SIGABRT)  # Python then prints every thread's stack.
+            elif seconds and warm and elapsed > warm + seconds and not stopped:
+                stopped = True
+                process.send_signal(signal.SIGTERM)
         path = Path(folder, "summary.json")
         summary = json.loads(path.read_text()) if path.exists() else {"status": "failed"}
-    if summary["status"] == "failed":
-        raise RuntimeError(f"{' '.join(command)} failed:\n{''.join(lines)}")
-    return summary | {"process_seconds": time.perf_counter() - start, "seconds_to_full_speed": warm, "output": lines}
+        if summary["status"] == "failed":
+            raise RuntimeError(f"{' '.join(overrides)} failed:\n{log.read_text()}")
+        times = {"process_seconds": time.perf_counter() - start, "seconds_to_full_speed": warm}
+        return summary | times | {"output": log.read_text(), "record": read_records(Path(folder))}
 
 
 class Stopwatch:
@@ -130,5 +124,5 @@ def with_spread(values: Sequence[float]) -> str:
 
 
 def print_markdown(titles: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    for row in [titles, ["---"] * len(titles), *rows]:
+    for row in chain([titles, ["---"] * len(titles)], rows):
         print("| " + " | ".join(map(str, row)) + " |", flush=True)

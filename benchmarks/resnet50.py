@@ -31,7 +31,7 @@ def link_tree(photos: Path, root: Path) -> None:
 def with_trainer(root: Path, seconds: float, *overrides: str) -> Result:
     """The default 90-epoch job, validation and checkpoints included, with the cache off."""
     summary = run_trainer(["recipe=resnet50", f"data.path={root}", "data.cache=false", *overrides], seconds=seconds)
-    print("".join(summary["output"]))
+    print(summary["output"])
     return summary["samples_per_second"], summary["seconds_to_full_speed"]
 
 

@@ -1,11 +1,8 @@
 """Starts the trainer: several ranks through torchrun, and one rank from a server that has torch imported already."""
 
 import json
-import multiprocessing
-import os
+import signal
 import socket
-import subprocess
-import sys
 import tempfile
 import time
 from dataclasses import dataclass
@@ -14,10 +11,9 @@ from pathlib import Path
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
+from benchmarks.starting import Forked, spawn, torchrun
+
 TIMEOUT = 240
-_server = multiprocessing.get_context("forkserver")
-_server.set_forkserver_preload(["trainer.cli", "torchvision", __name__])
 
 
 @dataclass
@@ -50,26 +46,19 @@ def train(arguments, ranks=1, folder="run", check=True, env=None):
 
 def command(arguments, ranks=1, folder="run", check=True, env=None):
     with tempfile.NamedTemporaryFile("r") as log:
-        if ranks == 1:
-            process = _server.Process(
-                target=_main, args=(arguments, {**os.environ, **(env or {})}, os.getcwd(), log.name)
-            )
-            process.start()
-            process.join(TIMEOUT)
-            process.kill()
-            code = process.exitcode
-        else:
-            code = start(arguments, ranks, log.name, env).wait(TIMEOUT)
-        result = Result(code, log.read(), Path(folder))
-    assert result.code == 0 or not check, result.output
+        process = (
+            Forked(arguments, log.name, env or {}, Path.cwd()) if ranks == 1 else start(arguments, ranks, log.name, env)
+        )
+        try:
+            result = Result(process.wait(TIMEOUT), log.read(), Path(folder))
+        finally:
+            process.send_signal(signal.SIGKILL)
+    assert result.code == 0 or (result.code and not check), result.output
     return result
 
 
 def start(arguments, ranks, log, env=None, launcher=()):
-    with open(log, "a") as output:
-        launcher = launcher or ["--standalone"]
-        full = [*TORCHRUN, *launcher, f"--nproc-per-node={ranks}", "-m", "trainer", *arguments]
-        return subprocess.Popen(full, stdout=output, stderr=output, env={**os.environ, **(env or {})})
+    return spawn([*torchrun(ranks, launcher), *arguments], log, env or {}, Path.cwd())
 
 
 def train_on_two_nodes(arguments, folder="run"):
@@ -103,15 +92,3 @@ def wait_for(condition, seconds=90):
 
 def assert_same_weights(found, expected, tolerance=1e-5):
     torch.testing.assert_close(dict(found), dict(expected), atol=tolerance, rtol=0, check_device=False)
-
-
-def _main(arguments, env, folder, log):
-    from trainer.cli import main
-
-    os.environ.clear()
-    os.environ.update(env)
-    os.chdir(folder)
-    with open(log, "a") as output:
-        os.dup2(output.fileno(), 1)
-        os.dup2(output.fileno(), 2)
-    sys.exit(main(arguments))

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.running import TORCHRUN
+from benchmarks.starting import TORCHRUN
 
 ROOT = Path(__file__).parents[1]
 

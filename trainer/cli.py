@@ -1,6 +1,5 @@
 """The command line."""
 
-import argparse
 import itertools
 import os
 import shlex
@@ -8,30 +7,30 @@ import subprocess
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NoReturn
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
 
 from trainer import failures
+from trainer.arguments import Parser
+from trainer.commands import command_line, with_overrides
 from trainer.config import compose
 from trainer.config.usage import help_text
 from trainer.hardware.launch import attempt_folder, read_launch
 from trainer.hardware.process import die_with_parent
 from trainer.messages import UserError
-from trainer.outputs.commands import command_line, with_overrides
+from trainer.tools import report
 from trainer.training.run import train
 
-
-class Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        raise UserError(f"{message}. See `{self.prog} --help`.")
+TOOLS = {"report": report.main}
 
 
 def main(arguments: Sequence[str]) -> int:
     if attempt_folder():
         die_with_parent()  # Otherwise the ranks of a killed torchrun train on, and hold the run folder.
     try:
+        if arguments and arguments[0] in TOOLS:
+            return TOOLS[arguments[0]](arguments[1:])
         return _train_command(arguments)
     except KeyboardInterrupt:
         return 130

@@ -6,7 +6,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from functools import partial
 from itertools import count
 from pathlib import Path
@@ -23,7 +23,7 @@ from trainer.measure import hooks
 from trainer.measure.cpu_readings import CpuReader
 from trainer.measure.facts import read_rank_facts, refresh_switches
 from trainer.measure.gpu_readings import GpuReader
-from trainer.measure.probes import FlopCounter, find_syncs
+from trainer.measure.inspection import SYNC_STEP, Inspector
 from trainer.measure.records import RankRecord, RunFacts, RunRecord, Window
 from trainer.measure.relay import Relay
 from trainer.measure.reporter import PATIENCE_SECONDS, Reporter
@@ -41,7 +41,7 @@ _monitors = count()
 
 
 class Monitor:
-    """Accounts for each rank's time, and writes TensorBoard events and summary.json into `run_dir`.
+    """Accounts for each rank's time, names what slows it, and writes TensorBoard events and reports into `run_dir`.
 
         monitor = Monitor(model, optimizer)
         for epoch in range(epochs):
@@ -60,6 +60,7 @@ class Monitor:
         run_dir: str | os.PathLike[str] | None = None,
         total_steps: int | None = None,
         every_steps: int | None = None,
+        profile: bool = False,
         devices: Sequence[int] | None = None,
         about: RunFacts | None = None,
         cores: int | None = None,
@@ -80,20 +81,23 @@ class Monitor:
         left = (about.total_steps or sys.maxsize) - self.step
         self._warm_from = self.step + min(WARMUP_STEPS, left // 3 or left - 1)
         self._values: dict[str, Any] = {}
-        self._flop_counter: FlopCounter | None = None
         self._closed = False
 
         self._publisher = None
         if self.rank == 0:
             self._publisher = Publisher(Path(run_dir) if run_dir else new_run_folder(about.name), self.run)
-        sensors = [Sensor(partial(CpuReader, threading.get_native_id()))]
+        sensors = [Sensor(partial(CpuReader, threading.get_native_id(), all_threads=not gpus))]
         if gpus:
             sensors.append(Sensor(partial(GpuReader, [gpu.uuid for gpu in gpus]), lag=0.5))
-        relay = None
+        store = None
         if world_size > 1:
             # Its own connection, so that it never queues behind a blocking call from the training thread.
             self._store = dist.distributed_c10d._get_default_store()
-            relay = Relay(dist.PrefixStore(f"monitor{next(_monitors)}", self._store.clone()), world_size)
+            store = dist.PrefixStore(f"monitor{next(_monitors)}", self._store.clone())
+        self._inspector = Inspector(
+            self.facts, about, self.timeline, model, self._trace_file(store) if profile else None
+        )
+        relay = Relay(store, world_size) if store else None
         self.reporter = Reporter(
             self.rank, self.run, self.facts, self.timeline, sensors, relay, self.device, every_steps, self._show
         )
@@ -116,13 +120,14 @@ class Monitor:
         if self.step == self.run.facts.first_step:
             timeline.forget_marks()
         timeline.mark("data")
-        cpu_clock = time.thread_time()
+        asked, cpu_clock = time.perf_counter(), time.thread_time()
         for batch in loader:
-            data_cpu = time.thread_time() - cpu_clock
+            clocks = time.perf_counter() - asked, time.thread_time() - cpu_clock
             timeline.mark("forward")
             found = tensors(batch)
             samples = size(batch) if size else len(found[0]) if found and found[0].ndim else 1
-            probes = self._start_probes(samples) if self.step <= self._warm_from else None
+            done = self.step - self.run.facts.first_step
+            probes = self._inspector.probe(done, samples) if done <= SYNC_STEP else None
             abandoned = True
             try:
                 yield batch
@@ -132,8 +137,8 @@ class Monitor:
                     probes.close()
                 # A `break` before the model has run leaves a batch that was never a step.
                 if not (abandoned and self._hooked and timeline.phase == "forward"):
-                    self._end_step(samples, first, found, data_cpu, "rest" if abandoned else "data")
-            first, cpu_clock = False, time.thread_time()
+                    self._end_step(samples, first, found, clocks, "rest" if abandoned else "data")
+            first, asked, cpu_clock = False, time.perf_counter(), time.thread_time()
         timeline.mark("rest")
 
     def log(self, **values: torch.Tensor | float) -> None:
@@ -176,8 +181,7 @@ class Monitor:
     def restart_step(self) -> None:
         """The current step is being tried again from its start."""
         self.extend_warmup(0)
-        if self._flop_counter:
-            self._flop_counter.flops.clear()
+        self._inspector.restart_step()
 
     def close(self, status: str = "finished") -> None:
         if self._closed:
@@ -186,6 +190,7 @@ class Monitor:
         atexit.unregister(self._close_at_exit)
         for undo in self._undo:
             undo()
+        self._inspector.finish_trace()
         patience, tail = (0.5, []) if status == "failed" else (PATIENCE_SECONDS, self.timeline.tail())
         self.reporter.drain(self.step, patience)
         self.reporter.close(tail, patience)
@@ -203,46 +208,36 @@ class Monitor:
         if os.getpid() == self._pid:
             self.close("failed" if hasattr(sys, "last_value") else "finished")
 
-    def _end_step(self, samples: int, first: bool, found: list[torch.Tensor], data_cpu: float, then: str) -> None:
+    def _end_step(
+        self, samples: int, first: bool, found: list[torch.Tensor], clocks: tuple[float, float], then: str
+    ) -> None:
         shape = tuple([tensor.shape for tensor in found[:4]])
         new_shape = shape not in self.shapes
         if new_shape and len(self.shapes) < MOST_SHAPES:
             self.shapes.add(shape)
+        if self._inspector.wants_trace and (self._inspector.tracing or self.step + 1 >= self._warm_from):
+            self._inspector.trace_step()
+            self.extend_warmup(1)
         warmup = self.step < self._warm_from
         if self.step <= self._warm_from or new_shape or self.step % 64 == 0:
             refresh_switches(self.facts)
         self.step += 1
-        self.timeline.end_step(StepNotes(self.step, samples, warmup, first, new_shape, data_cpu, self._values), then)
+        self.timeline.end_step(StepNotes(self.step, samples, warmup, first, new_shape, clocks, self._values), then)
         self._values = {}
 
-    def _start_probes(self, samples: int) -> ExitStack:
-        probes, done = ExitStack(), self.step - self.run.facts.first_step
-        if done == 0 and self._can_count_flops():
-            counter = self._flop_counter = probes.enter_context(FlopCounter())
-
-            def keep() -> None:
-                self.facts.flops_per_sample = {dtype: flops / samples for dtype, flops in counter.flops.items()}
-                self.facts.convolutions = counter.convolutions
-
-            probes.callback(keep)
-        elif done == 2 and self.device.type == "cuda":
-            self.facts.syncs = probes.enter_context(find_syncs())
-        return probes
-
-    def _can_count_flops(self) -> bool:
-        facts = self.run.facts
-        if facts.config:
-            return True
-        # The counter doesn't follow nn.DataParallel into its threads, and would disturb a compile.
-        return facts.strategy != "dp" and not _has_compiled()
+    def _trace_file(self, store: dist.Store | None) -> Path:
+        folder = self._publisher.folder if self._publisher else None
+        if store and folder:
+            store.set("folder", str(folder))
+        elif store:
+            folder = Path(store.get("folder").decode())
+        assert folder
+        return folder / "profile" / f"rank{self.rank}.json"
 
     def _show(self, windows: list[Window], values: dict[str, float]) -> None:
         if self._publisher:
+            self._inspector.consider_sampling(self.run.ranks[0])
             self._publisher.windows(windows, values)
-
-
-def _has_compiled() -> bool:
-    return bool(torch._dynamo.eval_frame.cached_backends)
 
 
 def _devices_of(model: nn.Module | None) -> list[int]:

@@ -84,6 +84,7 @@ class Config:
     strategy: Auto | Literal["single", "dp", "ddp"] = key("auto", "auto is ddp under several processes, else single")
     devices: Auto | tuple[int, ...] = key("auto", "GPU indices for single or dp, such as [0,1]", 0)
     seed: int = key(0, "seeds the weights, the sample order, augmentation and dropout", 0, 2**63 - 1)
+    profile: bool = key(False, "trace a few warm steps on each rank with torch.profiler")
     data: DataConfig = DataConfig()
     train: TrainConfig = TrainConfig()
     optim: OptimConfig = OptimConfig()

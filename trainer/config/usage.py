@@ -11,6 +11,7 @@ torchrun -m trainer recipe=NAME [key=value ...]                       one proces
 torchrun --nproc-per-node=gpu -m trainer recipe=NAME [key=value ...]  DistributedDataParallel
 torchrun -m trainer recipe=NAME strategy=dp [key=value ...]           DataParallel
 python -m trainer recipe=NAME [key=value ...]                         the same as the first
+python -m trainer report RUN_DIR [OTHER ...] [--markdown]             rebuild a report, or compare runs
 
   --cfg job      print the config and stop
   --config FILE  start from a YAML file, such as a run's config.yaml

@@ -51,6 +51,9 @@ def why_gpus_are_unusable() -> str | None:
         return None
     if torch.version.cuda is None:
         return f"The host has {cards} GPU(s), but torch {torch.__version__} is a CPU-only build."
+    if driver // 1000 >= int(torch.version.cuda.partition(".")[0]) and "CUDA_VISIBLE_DEVICES" in os.environ:
+        chosen = os.environ["CUDA_VISIBLE_DEVICES"]
+        return f"The host has {cards} GPU(s), but CUDA_VISIBLE_DEVICES={chosen} leaves torch none that it can open."
     return (
         f"The host has {cards} GPU(s), but torch can't open them: it was built for CUDA {torch.version.cuda}, "
         f"and the driver supports up to CUDA {driver // 1000}.{driver % 1000 // 10}."

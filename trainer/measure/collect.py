@@ -34,7 +34,7 @@ def split_meetings(windows: list[Window]) -> None:
     The last rank to arrive waits for nobody, so the shortest time over the ranks is the transfer itself.
     """
     common = min(len(window.meetings) for window in windows)
-    rows = np.array([window.meetings[:common] for window in windows]).reshape(len(windows), common, 3)
+    rows = np.array([window.meetings[:common] for window in windows]).reshape(len(windows), common, 4)
     waited = rows[:, :, 0] - rows[:, :, 0].min(axis=0)
     for window, seconds in zip(windows, waited.sum(axis=1).tolist(), strict=True):
         met = sum(window.tally.seconds.pop(phase, 0.0) for phase in MEETINGS)
@@ -46,13 +46,10 @@ def split_meetings(windows: list[Window]) -> None:
     last, meeting = rows[:, :, 0].argmin(axis=0), np.arange(common)
     cost = waited.sum(axis=0) / (len(windows) - 1)
     excess = rows[last, meeting] - (rows.sum(axis=0) - rows[last, meeting]) / (len(windows) - 1)
-    by_data = excess[:, 1].clip(0, cost)
-    by_other = excess[:, 2].clip(0, cost - by_data)
-    for name, seconds in (
-        ("late_data", by_data),
-        ("late_other", by_other),
-        ("late_compute", cost - by_data - by_other),
-    ):
+    # Only what the late rank's own work explains: a collective that ends unevenly is no straggler's fault.
+    for column, name in enumerate(("late_data", "late_other", "late_compute"), 1):
+        seconds = excess[:, column].clip(0, cost)
+        cost = cost - seconds
         for window, total in zip(windows, np.bincount(last, seconds, len(windows)).tolist(), strict=True):
             add_into(window.tally.counts, {name: total})
 

@@ -12,7 +12,8 @@ from trainer.hardware.cpu import allowed_cores, cgroup_folders, read_text
 
 
 class CpuReader:
-    def __init__(self, training_thread: int) -> None:
+    def __init__(self, training_thread: int, all_threads: bool) -> None:
+        self._all_threads, self._threads_queued = all_threads, dict[str, float]()
         self._thread = Path(f"/proc/self/task/{training_thread}")
         self._cgroups = [folder / "cpu.stat" for folder in cgroup_folders("cpu") if (folder / "cpu.stat").exists()]
         self._queued: dict[int, float] = {}
@@ -43,6 +44,9 @@ class CpuReader:
             self._queued[pid] = _queued_seconds(Path(f"/proc/{pid}")) or self._queued.get(pid, 0.0)
         if (queued := _queued_seconds(self._thread)) is not None:
             totals |= {"thread_queued": queued, "worker_queued": sum(self._queued.values())}
+        if queued is not None and self._all_threads:
+            self._threads_queued |= {task.name: _queued_seconds(task) or 0.0 for task in self._thread.parent.iterdir()}
+            totals["threads_queued"] = sum(self._threads_queued.values())
         per_core = psutil.cpu_times(percpu=True)
         idle = [
             per_core[core].idle + getattr(per_core[core], "iowait", 0)

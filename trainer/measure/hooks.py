@@ -81,7 +81,7 @@ def time_phases(model: nn.Module | None, optimizers: list[torch.optim.Optimizer]
 
 
 def time_pauses(timeline: Timeline) -> list[Undo]:
-    """Mark the garbage collector's longer passes and torch.compile's work, wherever they interrupt the loop."""
+    """Mark the garbage collector's passes and torch.compile's work, wherever they interrupt the loop."""
     thread, interrupted = threading.get_ident(), []
 
     def begin(phase: str) -> None:
@@ -96,7 +96,7 @@ def time_pauses(timeline: Timeline) -> list[Undo]:
             timeline.mark(phase)
 
     def on_collection(event: str, info: dict[str, int]) -> None:
-        if info["generation"] == 2:
+        if timeline.phase != "setup":
             begin("gc") if event == "start" else end()
 
     def on_compile(*_: Any) -> None:

@@ -85,7 +85,7 @@ class Window:
     warmup: bool = False
     tally: Tally = field(default_factory=Tally)
     values: dict[str, float] = field(default_factory=dict)  # means of what the loop logged
-    # Per meeting: its seconds, then the seconds of data wait and of "other" since the meeting before.
+    # Per meeting: its seconds, then the seconds of data wait, "other" and compute since the meeting before.
     meetings: list[list[float]] = field(default_factory=list)
     facts: RankFacts | None = None  # only when they have changed
 
@@ -114,6 +114,8 @@ class RunFacts:
     settings: dict[str, dict[str, Any]] = field(default_factory=dict)  # name: {"value", "reason"}
     config: dict[str, Any] = field(default_factory=dict)  # by dotted key; empty for a user's own loop
     overrides: list[str] = field(default_factory=list)
+    images: bool = False  # the data is an ImageFolder
+    streaming: bool = False
     idle_gpus: list[int] = field(default_factory=list)
     gpu_problem: str | None = None
 

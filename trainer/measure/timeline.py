@@ -21,7 +21,7 @@ class StepNotes(NamedTuple):
     warmup: bool
     starts_epoch: bool
     new_shape: bool
-    data_cpu_seconds: float
+    data_clocks: tuple[float, float]  # seconds that fetching the batch took on the host, and of that on the CPU
     values: dict[str, Any]
 
 
@@ -53,7 +53,8 @@ class Timeline:
 
     def rename(self, phase: str) -> None:
         """Change what the current phase counts as, which is cheaper than a new mark."""
-        self.phase, self._marks[-1] = phase, (phase, *self._marks[-1][1:])
+        last = len(self._marks) - 1  # A garbage collection within the next line would add marks.
+        self.phase, self._marks[last] = phase, (phase, *self._marks[last][1:])
 
     def end_step(self, notes: StepNotes, next_phase: str) -> None:
         """A step owns all the time since the step before it, so no time is left out."""

@@ -18,7 +18,7 @@ class WindowBuilder:
         self.window = Window(rank)
         self.non_finite: tuple[int, int] | None = None  # the first step of the latest run of such losses, its length
         self._values: dict[str, list[tuple[int, Any]]] = {}
-        self._data = self._other = 0.0  # since the last meeting
+        self._data = self._other = self._compute = 0.0  # since the last meeting
 
     def add(self, notes: StepNotes, spans: list[tuple[str, float]]) -> None:
         window, tally = self.window, self.window.tally
@@ -30,16 +30,18 @@ class WindowBuilder:
             tally.seconds[phase] = tally.seconds.get(phase, 0.0) + seconds
             if phase in _COMPUTE:
                 compute += seconds
+                self._compute += seconds
             elif phase == "data":
                 data += seconds
                 self._data += seconds
             elif phase in _OTHER:
                 self._other += seconds
             elif phase in MEETINGS:
-                window.meetings.append([round(seconds, 6), round(self._data, 6), round(self._other, 6)])
-                self._data = self._other = 0.0
+                window.meetings.append([round(s, 6) for s in (seconds, self._data, self._other, self._compute)])
+                self._data = self._other = self._compute = 0.0
 
-        self._count("data_cpu_seconds", notes.data_cpu_seconds)
+        self._count("data_host_seconds", notes.data_clocks[0])
+        self._count("data_cpu_seconds", notes.data_clocks[1])
         if notes.starts_epoch:
             self._count("epoch_starts", 1)
             self._count("epoch_start_seconds", data)

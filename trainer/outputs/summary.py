@@ -1,13 +1,18 @@
 """summary.json: the figures that scripts read."""
 
+import dataclasses
 from typing import Any
 
+from trainer.diagnose.finding import Finding
+from trainer.diagnose.rules import diagnose, verdict
+from trainer.measure.efficiency import joules_per_sample, mfu, tflops
 from trainer.measure.records import RankRecord, RunRecord
 
 FORMAT = 1
 
 
 def summarize(run: RunRecord) -> dict[str, Any]:
+    findings = diagnose(run)
     bad_files = {path: reason for rank in run.ranks for path, reason in rank.facts.bad_files.items()}
     return {
         "format": FORMAT,
@@ -22,7 +27,8 @@ def summarize(run: RunRecord) -> dict[str, Any]:
         "metrics": run.metrics,
         "settings": run.facts.settings,
         "ranks": [_rank(rank) for rank in run.ranks],
-        "findings": [],
+        "findings": [_finding(run, finding) for finding in findings],
+        "verdict": " ".join(verdict(run, findings)),
         "bad_files": {"count": len(bad_files), "files": bad_files},
         "notices": run.notices,
     }
@@ -30,13 +36,22 @@ def summarize(run: RunRecord) -> dict[str, Any]:
 
 def _rank(rank: RankRecord) -> dict[str, Any]:
     tally = rank.tally
-    return {
+    figures = {
         "rank": rank.rank,
         "host": rank.facts.host,
         "devices": rank.facts.devices or ["cpu"],
         "seconds": tally.wall,
         "time": tally.shares(),
         "phases": {phase: tally.share(phase) for phase in tally.seconds},
+        "tflops": tflops(rank.facts, tally),
+        "mfu": mfu(rank.facts, tally),
+        "joules_per_sample": joules_per_sample(tally),
+        "profile": rank.facts.profile or None,
         "syncs": rank.facts.syncs,
         "readings": {name: mean for name, (mean, _) in tally.readings.items()},
     }
+    return {name: figure for name, figure in figures.items() if figure is not None}
+
+
+def _finding(run: RunRecord, finding: Finding) -> dict[str, Any]:
+    return dataclasses.asdict(finding) | {"host": None if finding.rank is None else run.ranks[finding.rank].facts.host}

@@ -34,13 +34,13 @@ class Inputs:
         train, self.val = _checked(recipe.dataset("train"), "train"), _checked(recipe.dataset("val"), "val")
         if train is None:
             raise UserError('The recipe\'s dataset("train") returned None. Return a torch Dataset.')
-        self.train = train
+        self.train, self.kind = train, self._kind(train)
         if isinstance(self.val, Sized) and not len(self.val):
             notice("The validation set is empty, so there is no validation.")
             self.val = None
 
     def workload(self, model: nn.Module) -> Workload:
-        kind, on_gpu = self._kind(self.train), self._device.type == "cuda"
+        kind, on_gpu = self.kind, self._device.type == "cuda"
         images = [data for data in (self.train, self.val) if isinstance(data, ImageFolder)]
         engine, problem = nvjpeg.probe() if on_gpu and kind == "images" else (False, None)
         size = sum(data.decoded_bytes() for data in images) + tensor_bytes(self.train) + tensor_bytes(self.val)
@@ -60,7 +60,7 @@ class Inputs:
             steps=total and max(0, total - progress.step),
         )
         feed = self._feed(self.train, order, plan)
-        if self._kind(self.train) == "stream" and self._group.size > 1:
+        if self.kind == "stream" and self._group.size > 1:
             feed.agree = lambda has_batch: not self._group.largest([not has_batch])[0]
         return feed
 

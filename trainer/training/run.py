@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from trainer.commands import command_line
 from trainer.config.compose import as_dict, to_yaml
 from trainer.config.schema import Config
 from trainer.config.typed import flatten
@@ -23,7 +24,6 @@ from trainer.measure.records import RunFacts
 from trainer.messages import UserError, notice
 from trainer.monitor import Monitor
 from trainer.optim import LearningRates
-from trainer.outputs.commands import command_line
 from trainer.plan.facts import Machine
 from trainer.plan.placement import place
 from trainer.plan.whole import Plan, make_plan
@@ -148,6 +148,7 @@ def _assemble(
         job.model,
         run_dir=folder,
         every_steps=None if config.log.every_steps == "auto" else config.log.every_steps,
+        profile=config.profile,
         devices=plan.placement.devices,
         about=_describe(job, progress, overrides),
         cores=job.machine.cpu.usable()[0],
@@ -211,6 +212,8 @@ def _describe(job: Job, progress: Progress, overrides: Sequence[str]) -> RunFact
         settings={name: dataclasses.asdict(setting) for name, setting in plan.settings().items()},
         config=flatten(job.identity["config"]),
         overrides=list(overrides),
+        images=job.inputs.kind == "images",
+        streaming=job.inputs.kind == "stream",
         idle_gpus=list(plan.placement.idle_gpus),
         gpu_problem=why_gpus_are_unusable(),
     )

@@ -1,0 +1,106 @@
+"""The fault lab's recipe: a healthy job, with an option for each way to spoil it. Delays are in milliseconds."""
+
+import gc
+import os
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.data import IterableDataset
+
+from trainer import Recipe
+
+RANK = int(os.environ.get("RANK", 0))
+
+
+class SlowStart(IterableDataset[int]):
+    def __init__(self, samples: int, pause: float) -> None:
+        self._samples, self._pause = samples, pause
+
+    def __iter__(self) -> Iterator[int]:
+        time.sleep(self._pause / 1e3)
+        return iter(range(self._samples))
+
+
+class Net(nn.Module):
+    """One layer applied many times, so that compute and gradient size can be set apart."""
+
+    def __init__(self, recipe: "Faulty") -> None:
+        super().__init__()
+        self.layer, self.depth, self.syncs = nn.Linear(recipe.width, recipe.width), recipe.depth, recipe.syncs
+        self.inputs = nn.Parameter(torch.randn(recipe.rows, recipe.width), requires_grad=False)
+        self.ballast = nn.Parameter(torch.zeros(recipe.ballast + 1))
+        self.conv = nn.Conv2d(16, 16, 3) if recipe.convolve else None
+
+    def forward(self, numbers: Tensor) -> Tensor:
+        hidden = self.inputs
+        for number in range(self.depth):
+            hidden = self.layer(hidden).tanh()
+            if number < self.syncs:
+                hidden[0, 0].item()
+        loss = hidden.mean() + self.ballast[0] + 0 * numbers.sum()
+        return loss if self.conv is None else loss + self.conv(numbers.new_ones(8, 16, 32, numbers.shape[1])).mean()
+
+
+class Faulty(Recipe):
+    rows: int = 256
+    width: int = 256
+    depth: int = 12
+    samples: int = 1_000_000
+    val_samples: int = 0
+    ballast: int = 0  # parameters that cost no compute
+    load_spin: float = 0
+    load_sleep: float = 0
+    load_every: int = 1
+    epoch_pause: float = 0
+    step_sleep: float = 0
+    only_rank: int | None = None
+    rotate: bool = False
+    garbage: int = 0  # objects that a full collection walks at each step
+    syncs: int = 0
+    shapes: int = 1
+    convolve: bool = False
+    recompile: bool = False
+    scan: int = 0  # length of a cumulative sum down one column, which a GPU does with one thread
+    anomaly: bool = False
+
+    def __init__(self) -> None:
+        self._batches = self._steps = 0
+        self._kept: list[Any] = []
+        if self.anomaly:
+            torch.autograd.set_detect_anomaly(True)
+
+    def dataset(self, split: str) -> Any:
+        if split == "val":
+            return range(self.val_samples) if self.val_samples else None
+        return SlowStart(self.samples, self.epoch_pause) if self.epoch_pause else range(self.samples)
+
+    def collate(self, samples: list[int]) -> Tensor:
+        self._batches += 1
+        if self.only_rank in (None, RANK) and self._batches % self.load_every == 0:
+            deadline = time.thread_time() + self.load_spin / 1e3
+            while time.thread_time() < deadline:
+                pass
+            if self.load_sleep:
+                time.sleep(self.load_sleep / 1e3)
+        return torch.zeros(len(samples), 8 + self._batches // 3 % self.shapes)
+
+    def model(self) -> nn.Module:
+        model: nn.Module = Net(self)
+        if self.recompile:
+            torch._dynamo.config.recompile_limit = 1000
+            model.forward = torch.compile(model.forward, backend="aot_eager", dynamic=False)
+        return model
+
+    def loss(self, model: nn.Module, batch: Tensor) -> Tensor:
+        if self.step_sleep:
+            self._steps += 1
+            if (self._steps % 2 if self.rotate else self.only_rank) == RANK:
+                time.sleep(self.step_sleep / 1e3)
+        if self.garbage and self._batches > 1:  # The trainer freezes what is alive after the first step.
+            self._kept += [[] for _ in range(self.garbage - len(self._kept))]
+            gc.collect()
+        loss: Tensor = model(batch)
+        return loss + 0 * batch.new_ones(self.scan, 2).cumsum(0)[-1, 0] if self.scan else loss

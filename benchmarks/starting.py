@@ -1,0 +1,55 @@
+"""Starts the trainer with its output in a file. The tests use this too."""
+
+import multiprocessing
+import os
+import subprocess
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
+_server = multiprocessing.get_context("forkserver")
+_server.set_forkserver_preload(["trainer.cli", "torchvision", __name__])
+
+
+class Forked:
+    """One rank, from a server that has torch imported already, which saves seconds. It answers like a Popen."""
+
+    def __init__(self, arguments: Sequence[str], log: str | Path, env: Mapping[str, str], cwd: str | Path) -> None:
+        self._process = _server.Process(target=_main, args=(arguments, log, {**os.environ, **env}, cwd))
+        self._process.start()
+
+    def poll(self) -> int | None:
+        return self._process.exitcode
+
+    def wait(self, timeout: float) -> int | None:
+        self._process.join(timeout)
+        return self.poll()
+
+    def send_signal(self, number: int) -> None:
+        if self._process.pid and self.poll() is None:
+            os.kill(self._process.pid, number)
+
+
+def spawn(command: Sequence[str], log: str | Path, env: Mapping[str, str], cwd: str | Path) -> subprocess.Popen[bytes]:
+    with open(log, "a") as output:
+        return subprocess.Popen(command, stdout=output, stderr=output, env={**os.environ, **env}, cwd=cwd)
+
+
+def torchrun(ranks: int, launcher: Sequence[str] = ()) -> list[str]:
+    return [*TORCHRUN, *(launcher or ["--standalone"]), f"--nproc-per-node={ranks}", "-m", "trainer"]
+
+
+def _main(arguments: Sequence[str], log: str | Path, env: dict[str, str], cwd: str | Path) -> None:
+    import faulthandler
+
+    from trainer.cli import main
+
+    os.environ.clear()
+    os.environ.update(env)
+    os.chdir(cwd)
+    with open(log, "a") as output:
+        os.dup2(output.fileno(), 1)
+        os.dup2(output.fileno(), 2)
+    faulthandler.enable()
+    sys.exit(main(arguments))

@@ -1,0 +1,1 @@
+"""From records to findings. Every rule is a pure function."""

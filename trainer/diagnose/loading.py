@@ -1,0 +1,133 @@
+"""Waiting for data: data_cpu, data_io and data_startup."""
+
+import dataclasses
+import math
+from collections.abc import Iterator
+
+from trainer.diagnose.finding import NOTABLE, Finding, gain_from_saving, named, only_rank, setting_fix, step_ms, typical
+from trainer.measure.records import RankRecord, RunRecord
+
+SHORTEST_WAIT_MS = 0.1  # Below this, the wait is the cost of asking for a batch.
+MOST_IO_WORKERS = 32
+WORTHWHILE_GAIN = 1.1
+
+
+def data_rules(run: RunRecord) -> Iterator[Finding]:
+    rank = typical(run, startup_share)
+    if (share := startup_share(rank)) >= NOTABLE:
+        yield _startup(run, rank, share)
+    rank = typical(run, steady_share)
+    notable = steady_share(rank) >= NOTABLE and steady_share(rank) * step_ms(rank) >= SHORTEST_WAIT_MS
+    if notable and (finding := explain_wait(run, rank)):
+        yield dataclasses.replace(finding, rank=only_rank(run))
+
+
+def startup_share(rank: RankRecord) -> float:
+    """What the first batches of epochs waited beyond the usual."""
+    tally = rank.tally
+    starts, waited = tally.count("epoch_starts"), tally.count("epoch_start_seconds")
+    if tally.steps <= starts or not tally.wall:
+        return 0.0
+    usual = (tally.seconds.get("data", 0.0) - waited) / (tally.steps - starts)
+    return max(0.0, waited - starts * usual) / tally.wall
+
+
+def steady_share(rank: RankRecord) -> float:
+    return rank.tally.share("data") - startup_share(rank)
+
+
+def explain_wait(run: RunRecord, rank: RankRecord) -> Finding | None:
+    """None if there are no readings yet to tell busy workers from idle ones."""
+    tally, workers, share = rank.tally, rank.facts.workers, steady_share(rank)
+    waits = f"{named(run, rank).capitalize()} waits {share:.0%} of the time for data"
+    stalls = tally.count("stalls")
+    periodic = 0 < stalls <= tally.steps / 2.5
+    waits += f", in a stall about every {tally.steps / stalls:.0f} steps" if periodic else ""
+    if (prefetching := tally.count("prefetch_seconds") / tally.wall) > 0.8:
+        evidence = (
+            f"{waits}. The thread that decodes and copies batches to the GPU is busy {min(1, prefetching):.0%} of "
+            "the time."
+        )
+        return _without_cores(run, rank, share, evidence)
+
+    # Loading, in cores: `occupied` counts waiting for storage too, and `computing` doesn't.
+    if workers:
+        if (computing := tally.reading("worker_cores")) is None:
+            return None
+        occupied, queued = float(workers), tally.reading("worker_queued") or 0.0
+        who = f"Its {workers} worker(s) are at {min(1, computing / workers):.0%} CPU"
+    else:
+        occupied = max(tally.count("data_host_seconds") / tally.wall, 1e-9)
+        computing, queued = (
+            tally.count("data_cpu_seconds") / tally.wall,
+            occupied * (tally.reading("thread_queued") or 0.0),
+        )
+        who = f"With no workers it loads between steps, at {min(1, computing / occupied):.0%} CPU"
+    busy = computing + queued > occupied / 2
+    idle = tally.reading("idle_cores")
+    evidence = f"{waits}. {who}"
+    evidence += "" if busy else ", so the time goes to storage or the network"
+    evidence += f", and {idle:.1f} cores are idle." if busy and idle is not None else "."
+
+    better, gain = _best_workers(rank, share, occupied, computing, busy)
+    if run.facts.streaming:  # It has one reader at most.
+        better, gain = 1, min(gain, 1 / max(1 - share, occupied)) if not workers else 1.0
+    if better <= workers or gain < WORTHWHILE_GAIN:
+        if busy:
+            return _without_cores(run, rank, share, evidence)
+        return Finding("data_io", rank.rank, share, evidence, "Copy the data to a local disk, or into memory.")
+    deeper = periodic and bool(workers) and run.facts.config.get("data.prefetch", 2) < 4
+    overrides = [f"data.workers={better}", *["data.prefetch=4"] * deeper]
+    fix, overrides = setting_fix(run, overrides, f"Give the DataLoader num_workers={better}.")
+    fix += "" if busy else " More reads then overlap. A local disk would help too."
+    return Finding("data_cpu" if busy else "data_io", rank.rank, share, evidence, fix, False, gain, overrides)
+
+
+def _best_workers(rank: RankRecord, share: float, occupied: float, computing: float, busy: bool) -> tuple[int, float]:
+    """Times are in units of the present step. The new one is the longest of training, loading, and all CPU work."""
+    tally, facts = rank.tally, rank.facts
+    training = max(1 - share, 0.01)
+    process = tally.reading("process_cores")
+    training_cpu = min(
+        training * facts.threads, math.inf if process is None else process - computing * (not facts.workers)
+    )
+    cores = facts.cores / facts.local_ranks
+    if (idle := tally.reading("idle_cores")) is not None and process is not None:
+        # Cores that other programs keep busy aren't ours to plan with.
+        cores = min(cores, process + (tally.reading("worker_cores") or 0.0) + idle / facts.local_ranks)
+    fastest = max(training, (computing + max(0.0, training_cpu)) / max(cores, 0.1))
+    workers = min(math.ceil(1.25 * occupied / fastest), max(1, round(cores)) if busy else MOST_IO_WORKERS)
+    return workers, 1 / max(fastest, occupied / workers)
+
+
+def _without_cores(run: RunRecord, rank: RankRecord, share: float, evidence: str) -> Finding:
+    facts = run.facts
+    if facts.images and rank.facts.devices and facts.config.get("data.decode") == "cpu":
+        overrides = ["data.decode=gpu"]
+    elif facts.images and facts.config.get("data.cache") is False:
+        overrides = ["data.cache=true"]
+    else:
+        cheaper = (
+            "store smaller files"
+            if facts.images
+            else "do less per sample, keep the data as tensors, or decode on the GPU"
+        )
+        return Finding(
+            "data_cpu", rank.rank, share, evidence, f"More workers won't help. Give the job more cores, or {cheaper}."
+        )
+    fix = f"More workers won't help. Set {overrides[0]}, or give the job more cores."
+    return Finding("data_cpu", rank.rank, share, evidence, fix, False, gain_from_saving(share), overrides)
+
+
+def _startup(run: RunRecord, rank: RankRecord, share: float) -> Finding:
+    tally = rank.tally
+    pause = share * tally.wall / tally.count("epoch_starts")
+    evidence = f"Each epoch starts with a pause of {pause * 1e3:,.0f} ms for its first batch, {share:.0%} of the time."
+    # Reading ahead hides the pause behind the epoch before, as far as that epoch is long enough.
+    per_epoch = tally.steps / tally.count("epoch_starts")
+    ahead = min(64, math.ceil(per_epoch), math.ceil(1.5 * pause * 1e3 / (step_ms(rank) * (1 - share))) + 2)
+    overrides = ["data.workers=1"] * (not rank.facts.workers) + [f"data.prefetch={ahead}"]
+    in_script = "Give the DataLoader persistent_workers=True, and move slow set-up out of the data set's __iter__."
+    fix, overrides = setting_fix(run, overrides, in_script)
+    hidden = min(share, ahead / per_epoch * (1 - share)) if overrides else share
+    return Finding("data_startup", only_rank(run), share, evidence, fix, False, gain_from_saving(hidden), overrides)

@@ -1,0 +1,38 @@
+"""NVIDIA's published peaks, dense and in TFLOP/s. A card that isn't listed gets no percentage."""
+
+import re
+from typing import NamedTuple
+
+
+class Peaks(NamedTuple):
+    half: float  # bf16 or fp16 on tensor cores, accumulating in fp32
+    tf32: float
+    fp32: float
+    fp64: float
+
+    def of(self, dtype: str, tf32: bool) -> float:
+        return {"float64": self.fp64, "float32": self.tf32 if tf32 else self.fp32}.get(dtype, self.half)
+
+
+# By the whole name, because a PCIe, NVL or laptop part of the same family has other peaks.
+_CARDS = {
+    r"H200|H100 80GB HBM3": Peaks(989, 495, 67, 67),
+    r"H100 PCIe": Peaks(756, 378, 51, 51),
+    r"H100 NVL|H200 NVL": Peaks(835, 418, 60, 60),
+    r"A100[- ](SXM4|PCIE)-[48]0GB|A100 80GB PCIe": Peaks(312, 156, 19.5, 19.5),
+    r"A40": Peaks(150, 75, 37.4, 0.58),
+    r"A10": Peaks(125, 62.5, 31.2, 0.49),
+    r"L40S": Peaks(362, 183, 91.6, 1.4),
+    r"L4": Peaks(121, 60, 30.3, 0.47),
+    r"RTX A6000": Peaks(155, 77, 38.7, 0.6),
+    r"RTX A5000": Peaks(111, 56, 27.8, 0.43),
+    r"GeForce RTX 4090": Peaks(165, 83, 82.6, 1.3),
+    r"GeForce RTX 3090": Peaks(71, 35.6, 35.6, 0.56),
+    r"V100-SXM2-(16|32)GB": Peaks(125, 15.7, 15.7, 7.8),
+    r"V100-PCIE-(16|32)GB": Peaks(112, 14, 14, 7),
+    r"T4": Peaks(65, 8.1, 8.1, 0.25),
+}
+
+
+def peaks(name: str) -> Peaks | None:
+    return next((card for pattern, card in _CARDS.items() if re.fullmatch(f"(NVIDIA |Tesla )?({pattern})", name)), None)

@@ -1,0 +1,33 @@
+"""Figures derived from a rank's record: arithmetic rate, its share of the card's peak, and energy."""
+
+from trainer.hardware.datasheet import peaks
+from trainer.measure.records import RankFacts, Tally
+
+
+def main_dtype(facts: RankFacts) -> str | None:
+    return max(facts.flops_per_sample, key=facts.flops_per_sample.__getitem__, default=None)
+
+
+def tflops(facts: RankFacts, tally: Tally) -> float | None:
+    flops = sum(facts.flops_per_sample.values())
+    return flops * tally.samples / tally.wall / 1e12 if flops and tally.wall else None
+
+
+def mfu(facts: RankFacts, tally: Tally) -> float | None:
+    """Against the data sheet's peak for the precision in use."""
+    card, rate, dtype = peaks(facts.devices[0]) if facts.devices else None, tflops(facts, tally), main_dtype(facts)
+    return rate / card.of(dtype, facts.tf32) / len(facts.devices) if card and rate and dtype else None
+
+
+def joules_per_sample(tally: Tally) -> float | None:
+    """Of the GPUs alone."""
+    watts = [mean for name, (mean, _) in tally.readings.items() if name.startswith("power_watts")]
+    return sum(watts) * tally.wall / tally.samples if watts and tally.samples else None
+
+
+def is_oddly_slow(facts: RankFacts, tally: Tally) -> bool:
+    """A busy GPU that gets very little arithmetic done."""
+    busy, share, rate = tally.reading("gpu_util"), mfu(facts, tally), tflops(facts, tally)
+    if busy is None or busy < 0.6 or rate is None or tally.wall < 5e-3 * tally.steps:
+        return False
+    return share < 0.03 * busy if share else rate < 0.3 * busy
