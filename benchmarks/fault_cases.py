@@ -35,7 +35,7 @@ ON_CPU = [
     Case("data_io", f"{ONE} load_sleep=80 load_every=8", delay=10),
     Case("data_startup", f"{ONE} samples=320 epoch_pause=80", delay=4, fix=True, seconds=4),
     Case("data_startup", f"{ONE} samples=320 epoch_pause=250", delay=12.5, seconds=4),
-    Case("straggler", f"{ONE} step_sleep=8 only_rank=1", 2, 1, delay=8),
+    Case("straggler", f"{ONE} step_sleep=12 only_rank=1", 2, 1, delay=12),
     Case("straggler", f"{ONE} step_sleep=30 only_rank=0", 2, 0, delay=30),
     Case("straggler", f"{ONE} load_sleep=15 only_rank=1", 2, 1, delay=15, fix=True),
     Case("straggler", f"{ONE} step_sleep=15 rotate=true", 2, delay=15),
@@ -47,7 +47,7 @@ ON_CPU = [
     Case("cpu_quota", ONE, readings={"quota_throttled": 1.0, "thread_queued": 0.6}),
     Case("overhead", f"{ONE} samples=160 val_samples=240", fix=True, seconds=4),
     Case("overhead", f"{ONE} ballast=4000000 checkpoint.every_steps=1", fix=True, seconds=3),
-    Case("gc", f"{ONE} garbage=150000"),
+    Case("gc", f"{ONE} garbage=250000"),
     Case("gc", f"{ONE} garbage=1000000"),
     Case("float64", f"{ONE} speed.precision=fp64", fix=True),
     Case("float64", f"{ONE} speed.precision=fp64 width=512"),
@@ -67,7 +67,7 @@ SHAPES = f"{EAGER} depth=8 convolve=true speed.cudnn_benchmark=true"
 ON_GPU = [
     Case("", BIG),
     Case("", "data.workers=2 depth=200 width=1024 rows=1024"),
-    Case("", f"{EAGER} data.workers=0 load_sleep=4"),  # hidden behind the GPU's work
+    Case("", f"{EAGER} rows=32768 data.workers=0 load_sleep=15"),  # hidden behind the GPU's work
     Case("data_io", f"{EAGER} load_sleep=22", hidden_behind=EAGER, fix=True),
     Case("data_cpu", f"{EAGER} load_spin=45", hidden_behind=EAGER, fix=True),
     Case("launch_bound", f"{SMALL} depth=50", fix=True),
@@ -80,13 +80,14 @@ ON_GPU = [
     Case("slow_kernel", f"{SMALL} depth=1 scan=300000", seconds=3),
     Case("slow_kernel", f"{SMALL} depth=1 scan=1500000", seconds=3),
     Case("shape_churn", f"{SHAPES} shapes=1000", fix=True),
+    Case("shape_churn", f"{SHAPES} shapes=1000 speed.cudnn_benchmark=false"),
     Case("debug_mode", f"{SMALL} depth=50", env={"CUDA_LAUNCH_BLOCKING": "1"}),
     Case("gpu_unused", ONE, env={"CUDA_VISIBLE_DEVICES": "99"}, seconds=0.1),
     Case("gpu_unused", f"{ONE} depth=2", env={"CUDA_VISIBLE_DEVICES": "GPU-00000000"}, seconds=0.1),
     Case("gpu_throttled", EAGER, readings={"throttled": 0.5, "sm_clock_mhz": 1600}),
     Case("gpu_throttled", EAGER, readings={"throttled": 1.0, "sm_clock_mhz": 800}),
-    Case("gpu_shared", EAGER, neighbour=0.35, seconds=2.5),
-    Case("gpu_shared", EAGER, neighbour=1.0, seconds=2.5),
+    Case("gpu_shared", EAGER, neighbour=0.35, hidden_behind=EAGER, seconds=2.5),
+    Case("gpu_shared", EAGER, neighbour=1.0, hidden_behind=EAGER, seconds=2.5),
     Case("dataparallel", "data.workers=1 devices=[0,0] rows=2048 width=1024"),
     Case("dataparallel", "data.workers=1 devices=[0,0,0,0]"),
 ]

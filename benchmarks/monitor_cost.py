@@ -71,24 +71,24 @@ def step_ms(model: nn.Module, inputs: torch.Tensor, steps: int, monitored: bool)
 def main() -> None:
     device = "cuda" if torch.cuda.is_available() else "cpu"
     tiny = nn.Sequential(nn.Linear(34, 64), nn.ReLU(), nn.Linear(64, 1)).to(device)
-    jobs = {"tiny MLP": (tiny, torch.randn(256, 34, device=device), 1500, 5)}
+    jobs = {"tiny MLP": (tiny, torch.randn(256, 34, device=device), 500, 9)}
     if device == "cuda":
         images = torch.randn(256, 3, 224, 224, device=device).contiguous(memory_format=torch.channels_last)
-        jobs["ResNet-50"] = (torchvision.models.resnet50().to(device, memory_format=torch.channels_last), images, 25, 3)
-    rows = []
+        jobs["ResNet-50"] = (torchvision.models.resnet50().to(device, memory_format=torch.channels_last), images, 20, 3)
+    print(hardware())
     for name, (model, inputs, steps, repeats) in jobs.items():
         times = defaultdict(list)
         for number in range(repeats):
-            for condition, context in list(CONDITIONS.items())[: 2 if number and steps < 100 else None]:
+            for condition, context in list(CONDITIONS.items())[: 2 if number > (steps > 100) * 2 else None]:
                 with context():
                     times[condition].append(step_ms(model, inputs, steps, condition != "off"))
+        rows = []
         off = statistics.median(times["off"])
         for condition, found in times.items():
-            cost = statistics.median(found) - off
+            cost = statistics.median(on - before for on, before in zip(found, times["off"], strict=False))
             spread = f"{statistics.median(found):.3f} ({min(found):.3f} to {max(found):.3f})"
             rows.append([name, condition, spread, f"{cost:+.3f} ms", f"{cost / off:+.1%}"])
-    print(hardware())
-    print_markdown(["model", "monitor", "ms a step", "cost", "share"], rows)
+        print_markdown(["model", "monitor", "ms a step", "cost", "share"], rows)
 
 
 if __name__ == "__main__":

@@ -21,6 +21,7 @@ class Part(NamedTuple):
 
 # One rank's share of a step. It arrives in several parts only when a recipe's own collate made them.
 Batch = list[Part]
+_SEQUENCES, _COMMON_LEAVES = (list, tuple), (int, str, torch.Tensor)
 
 
 def even_slices(total: int, count: int) -> list[slice]:
@@ -39,7 +40,12 @@ def leaves(data: Any) -> Iterator[Any]:
 
 
 def tensors(data: Any) -> list[torch.Tensor]:
-    return [leaf for leaf in leaves(data) if isinstance(leaf, torch.Tensor)]
+    if isinstance(data, torch.Tensor):
+        return [data]
+    found = []
+    for child in _children(data) or ():  # Not through `leaves`: this runs at every step.
+        found += tensors(child)
+    return found
 
 
 def map_tensors(function: Callable[[torch.Tensor], Any], data: Any) -> Any:
@@ -99,8 +105,10 @@ def _select(data: Any, rows: slice, size: int) -> Any:
 
 
 def _children(data: Any) -> list[Any] | None:
-    if isinstance(data, list | tuple):
+    if isinstance(data, _SEQUENCES):
         return list(data)
+    if isinstance(data, _COMMON_LEAVES):
+        return None
     if isinstance(data, Mapping):
         return list(data.values())
     if dataclasses.is_dataclass(data):

@@ -74,22 +74,22 @@ def shape_churn(run: RunRecord) -> Iterator[Finding]:
     compiling, tuning, shapes = rank.tally.share("compile"), _retuning_share(rank), rank.tally.count("new_shapes")
     if compiling + tuning < NOTABLE:
         return
+    share, padding = compiling + tuning, "Pad or resize batches to a few fixed shapes."
+    fix, gain = padding, gain_from_saving(share)
+    overrides: list[str] = []
     if tuning > compiling:
-        evidence = (
-            f"{shapes:.0f} steps had a new shape, and cudnn.benchmark's search for each takes {tuning:.0%} of the time."
-        )
-        fix, overrides = setting_fix(
-            run, ["speed.cudnn_benchmark=false"], "Set torch.backends.cudnn.benchmark = False."
-        )
+        evidence = f"{shapes:.0f} steps had a new shape, and preparing kernels for them takes {tuning:.0%} of the time."
+        if rank.facts.cudnn_benchmark:
+            # No estimate for this one: cuDNN also builds a plan for each new shape, and that part stays.
+            off, overrides = setting_fix(
+                run, ["speed.cudnn_benchmark=false"], "Turn torch.backends.cudnn.benchmark off."
+            )
+            fix = f"{off} That ends the search for each shape. To be rid of all of it: {padding}"
     else:
         cause = f"{shapes:.0f} steps had a new shape" if shapes else "TORCH_LOGS=recompiles says why"
         evidence = f"torch.compile keeps recompiling, for {compiling:.0%} of the time: {cause}."
-        fix, overrides = "Compile with dynamic=True, or not at all.", []
-        if run.facts.setting("compile") is True:
-            fix, overrides = setting_fix(run, ["speed.compile=false"], fix)
-    share = compiling + tuning
-    fix += " Or pad batches to a few fixed shapes."
-    yield Finding("shape_churn", only_rank(run), share, evidence, fix, False, gain_from_saving(share), overrides)
+        fix = f"{padding} Or compile with dynamic=True, or not at all."
+    yield Finding("shape_churn", only_rank(run), share, evidence, fix, False, None if overrides else gain, overrides)
 
 
 def troubled_card(run: RunRecord) -> Iterator[Finding]:
@@ -139,7 +139,7 @@ def _gain_in_16_bits(rank: RankRecord, dtype: str, share: float) -> float | None
 def _retuning_share(rank: RankRecord) -> float:
     tally = rank.tally
     new, spent = tally.count("new_shapes"), tally.count("new_shape_seconds")
-    if not (rank.facts.cudnn_benchmark and rank.facts.convolutions) or new < 5 or tally.steps - new < 2:
+    if not (rank.facts.devices and rank.facts.convolutions) or new < 5 or tally.steps - new < 2:
         return 0.0
     usual = (tally.wall * tally.share(*GROUPS["compute"]) - spent) / (tally.steps - new)
     return max(0.0, spent - new * usual) / tally.wall

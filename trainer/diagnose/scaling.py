@@ -11,7 +11,7 @@ from trainer.diagnose.loading import explain_wait
 from trainer.measure.records import GROUPS, RankRecord, RunRecord
 
 FIXED = 0.65  # of all the lateness, for one rank to be the straggler
-ROUTINE, ROTATING = 0.15, 0.2  # Some jitter and some communication belong to any healthy job.
+ROUTINE, STEADILY_LATE, ROTATING = 0.15, 0.12, 0.2  # Some jitter and some communication belong to any healthy job.
 
 
 def straggler(run: RunRecord) -> Iterator[Finding]:
@@ -20,7 +20,7 @@ def straggler(run: RunRecord) -> Iterator[Finding]:
     share = sum(late) / run.ranks[0].tally.wall
     worst = run.ranks[late.index(max(late))]
     beyond_jitter = (max(late) - statistics.median_low(late)) / run.ranks[0].tally.wall
-    if beyond_jitter >= ROUTINE and max(late) >= FIXED * sum(late):
+    if beyond_jitter >= STEADILY_LATE and max(late) >= FIXED * sum(late):
         yield _fixed_straggler(run, worst, share)
     elif share >= ROTATING:
         by_data = sum(rank.tally.count("late_data") for rank in run.ranks) > sum(late) / 2

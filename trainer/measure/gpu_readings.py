@@ -2,6 +2,7 @@
 
 import os
 import time
+from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
@@ -32,7 +33,6 @@ class _Card:
     def __init__(self, nvml: Any, handle: Any) -> None:
         self._nvml, self._handle = nvml, handle
         self._gpm_samples: list[Any] = []
-        self._asked_at = time.time()
 
     def read(self) -> dict[str, float]:
         nvml, card = self._nvml, self._handle
@@ -76,16 +76,16 @@ class _Card:
 
     def _neighbours(self) -> dict[str, float]:
         processes = {process.pid for process in self._nvml.nvmlDeviceGetComputeRunningProcesses(self._handle)}
-        since, self._asked_at = self._asked_at, time.time()
         readings = {"other_processes": float(max(0, len(processes) - 1))}
         if len(processes) < 2:
             return readings | {"others_util": 0.0}
         with suppress(Exception):
-            use = {
-                s.pid: s.smUtil / 100
-                for s in self._nvml.nvmlDeviceGetProcessUtilization(self._handle, int(since * 1e6))
-            }
+            use: Counter[int] = Counter()
+            # Over a whole second: in a shorter span some processes have no sample.
+            for sample in self._nvml.nvmlDeviceGetProcessUtilization(self._handle, int((time.time() - 1) * 1e6)):
+                use[sample.pid] += sample.smUtil
             # In a container NVML may give the host's pids. Taking the busiest for ours can only understate the rest.
-            own = os.getpid() if os.getpid() in processes else max(use, key=use.__getitem__)
-            readings["others_util"] = min(1.0, sum(share for pid, share in use.items() if pid != own))
+            own = use[os.getpid()] if os.getpid() in processes else max(use.values())
+            busy = self._nvml.nvmlDeviceGetUtilizationRates(self._handle).gpu / 100
+            readings["others_util"] = busy * (1 - own / use.total())
         return readings

@@ -10,6 +10,7 @@ import torch
 import torch._dynamo
 from torch import nn
 from torch.autograd import Variable
+from torch.compiler import is_compiling
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils._pytree import tree_leaves
 
@@ -68,10 +69,10 @@ def time_phases(model: nn.Module | None, optimizers: list[torch.optim.Optimizer]
 
     def marking(phase: str) -> Callable[..., None]:
         def hook(*_: Any) -> None:
-            if timeline.phase in _IN_STEP and timeline.phase not in (phase, "exchange"):
+            if not is_compiling() and timeline.phase in _IN_STEP and timeline.phase not in (phase, "exchange"):
                 timeline.mark(phase)
 
-        return _uncompiled(hook)
+        return hook
 
     hooks = [optimizer.register_step_pre_hook(marking("optimizer")) for optimizer in optimizers]
     hooks += [optimizer.register_step_post_hook(marking("rest")) for optimizer in optimizers]
@@ -93,10 +94,11 @@ def time_pauses(timeline: Timeline) -> list[Undo]:
 
     def end(*_: Any) -> None:
         if threading.get_ident() == thread and interrupted and (phase := interrupted.pop()):
-            timeline.mark(phase)
+            timeline.mark(phase, exact=True)
 
     def on_collection(event: str, info: dict[str, int]) -> None:
-        if timeline.phase != "setup":
+        # The youngest generation's passes are shorter than the two CUDA events that would time them.
+        if timeline.phase != "setup" and (info["generation"] or not timeline.on_gpu):
             begin("gc") if event == "start" else end()
 
     def on_compile(*_: Any) -> None:

@@ -75,4 +75,9 @@ class Inspector:
     def _can_count_flops(self) -> bool:
         # The counter doesn't follow nn.DataParallel into its threads, and would disturb a compile.
         # The trainer's own first step has neither.
-        return bool(self._run.config) or (self._run.strategy != "dp" and not torch._dynamo.eval_frame.cached_backends)
+        return bool(self._run.config) or (self._run.strategy != "dp" and not _has_compiled())
+
+
+def _has_compiled() -> bool:
+    # torch.compile registers its backend here at once. torch.compiler.disable registers None.
+    return any(backend is not None for backend in torch._dynamo.eval_frame.cached_backends.values())

@@ -14,11 +14,12 @@ from trainer.measure.collect import absorb
 from trainer.measure.records import RankFacts, RunRecord, Tally, Window, add_into
 from trainer.measure.relay import Relay
 from trainer.measure.sensors import Sensor
-from trainer.measure.timeline import Timeline
+from trainer.measure.timeline import StepNotes, Timeline
 from trainer.measure.windows import WindowBuilder
 from trainer.messages import notice
 
 POLL_SECONDS = 0.1
+SHORT_STEP_SECONDS = 2e-3
 PATIENCE_SECONDS = 10.0  # for other ranks, at the end
 MOST_STEPS_WITH_MEETINGS = 256  # A window carries a row per meeting.
 
@@ -46,7 +47,7 @@ class Reporter:
         self._unshown: deque[tuple[int, Window]] = deque()
         self._number, self._cut_at, self._wanted = 0, run.facts.first_step, 0
         self._born = self._opened = self._issued = perf_counter()
-        self._warm_since, self._validated = math.inf, False
+        self._warm_since, self._validated, self._period = math.inf, False, 1.0
         self._wake, self._closing = threading.Event(), False
         self._thread = threading.Thread(target=self._work, name="reporter", daemon=True)
         self._thread.start()
@@ -105,7 +106,7 @@ class Reporter:
         while notes := self._timeline.peek():
             if self.builder.window.tally.steps and notes.warmup != self.builder.window.warmup:
                 self._cut()
-            self._read_step()
+            self._read_step(notes)
             if self._is_full():
                 self._cut()
         window = self.builder.window
@@ -116,15 +117,13 @@ class Reporter:
     def _follow(self) -> None:
         assert self._relay
         while self._timeline.peek() and (boundary := self._relay.boundary(self._number)) is not None:
-            while self.builder.window.last_step < boundary and self._timeline.peek():
-                self._read_step()
+            while self.builder.window.last_step < boundary and (notes := self._timeline.peek()):
+                self._read_step(notes)
             if self.builder.window.last_step < boundary:
                 return
             self._cut()
 
-    def _read_step(self) -> None:
-        notes = self._timeline.peek()
-        assert notes
+    def _read_step(self, notes: StepNotes) -> None:
         spans, issued = self._timeline.pop()
         self._warm_since = math.inf if notes.warmup else min(self._warm_since, self._issued)
         self._issued = issued
@@ -135,22 +134,23 @@ class Reporter:
         if self._every_steps:
             return window.last_step % self._every_steps == 0
         steps, seconds = window.tally.steps, self._issued - self._opened
-        period = min(max(1.0, facts.world_size / 32, (self._issued - self._born) / 120), 10.0)
         # A short run still gets curves: 50 points, or 5 if it is over in a blink.
         part = steps / (facts.total_steps or math.inf)
         crowded = self._relay is not None and steps >= MOST_STEPS_WITH_MEETINGS
-        return seconds >= period or part >= 0.2 or (part >= 0.02 and seconds >= 0.2) or crowded
+        return seconds >= self._period or part >= 0.2 or (part >= 0.02 and seconds >= 0.2) or crowded
 
     def _cut(self) -> None:
         window = self.builder.take()
         for sensor in self._sensors:
             window.tally.readings |= sensor.take(self._warm_since, self._issued)
+        self._timeline.light = window.tally.wall < SHORT_STEP_SECONDS * window.tally.steps
         counted = self.counters()
         add_into(window.tally.counts, {name: total - self._counted.get(name, 0.0) for name, total in counted.items()})
         if self._facts != self._sent_facts:
             window.facts = self._sent_facts = copy.deepcopy(self._facts)
         self._validated |= "validation" in window.tally.seconds and not window.warmup
         number, self._number = self._number, self._number + 1
+        self._period = min(max(1.0, len(self._run.ranks) / 32, (self._issued - self._born) / 120), 10.0)
         self._counted, self._opened, self._cut_at = counted, self._issued, window.last_step
         if self._relay and self._rank:
             self._relay.send(number, window)

@@ -5,14 +5,14 @@ costs nothing on this clock, and a phase is charged only for what it made the GP
 """
 
 from collections import deque
-from collections.abc import Iterator
-from itertools import pairwise
 from time import perf_counter
 from typing import Any, NamedTuple
 
 import torch
 
 Mark = tuple[str, float, Any]  # phase, host time, CUDA event or None
+_INNER = frozenset(("backward", "optimizer", "rest"))
+_WITHIN = _INNER | {"forward"}
 
 
 class StepNotes(NamedTuple):
@@ -29,17 +29,19 @@ class Timeline:
     def __init__(self, device: torch.device) -> None:
         self.phase, self.moved_at = "setup", perf_counter()
         self.paused = False  # while a CUDA graph is captured
+        self.light = False  # For very short steps, where an event costs more than it tells: none within the step.
         self.on_mark: Any = None
-        self._stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
+        self.on_gpu = device.type == "cuda"
+        self._stream = torch.cuda.current_stream(device) if self.on_gpu else None
         self._marks: list[Mark] = []
         self._steps: deque[tuple[list[Mark], StepNotes]] = deque()
         self._spare_events: list[Any] = []
 
-    def mark(self, phase: str) -> None:
+    def mark(self, phase: str, exact: bool = False) -> None:
         if self.paused:
             return
         event = None
-        if self._stream is not None:
+        if self._stream is not None and (exact or not (self.light and phase in _INNER and self.phase in _WITHIN)):
             event = self._spare_events.pop() if self._spare_events else torch.cuda.Event(enable_timing=True)
             event.record(self._stream)
         self.phase, self.moved_at = phase, perf_counter()
@@ -58,7 +60,7 @@ class Timeline:
 
     def end_step(self, notes: StepNotes, next_phase: str) -> None:
         """A step owns all the time since the step before it, so no time is left out."""
-        self.mark(next_phase)
+        self.mark(next_phase, exact=True)
         marks, self._marks = self._marks, self._marks[-1:]
         self._steps.append((marks, notes))
 
@@ -75,19 +77,29 @@ class Timeline:
     def pop(self) -> tuple[list[tuple[str, float]], float]:
         """That step's (phase, seconds) in order, and the host time at which it was issued."""
         marks, _ = self._steps.popleft()
-        spans = list(_spans(marks))
+        spans = _spans(marks)
         if self._stream is not None:
-            self._spare_events += [event for _, _, event in marks[:-1]]
+            self._spare_events += [event for _, _, event in marks[:-1] if event is not None]
         return spans, marks[-1][1]
 
     def tail(self) -> list[tuple[str, float]]:
         """What followed the last step."""
-        self.mark("rest")
+        self.mark("rest", exact=True)
         if self._stream is not None:
             self._marks[-1][2].synchronize()
-        return list(_spans(self._marks))
+        return _spans(self._marks)
 
 
-def _spans(marks: list[Mark]) -> Iterator[tuple[str, float]]:
-    for (phase, start, first), (_, end, second) in pairwise(marks):
-        yield phase, end - start if first is None else first.elapsed_time(second) / 1e3
+def _spans(marks: list[Mark]) -> list[tuple[str, float]]:
+    spans: list[tuple[str, float]] = []
+    phase, start, anchor = marks[0]
+    anchored_at, first = start, 0
+    for following, end, event in marks[1:]:
+        spans.append((phase, end - start))
+        if event is not None:
+            # The device's time between two events, shared among the phases in between as the host's time was.
+            scale = anchor.elapsed_time(event) / 1e3 / (end - anchored_at or 1e-9)
+            spans[first:] = [(name, seconds * scale) for name, seconds in spans[first:]]
+            anchor, anchored_at, first = event, end, len(spans)
+        phase, start = following, end
+    return spans

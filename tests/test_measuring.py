@@ -1,0 +1,142 @@
+import json
+import sys
+import threading
+import types
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.flop_counter import FlopCounterMode
+
+from benchmarks.starting import TORCHRUN, spawn
+from tests.running import Result, train, wait_for
+from trainer.measure.collect import split_meetings
+from trainer.measure.gpu_readings import GpuReader
+from trainer.measure.probes import FlopCounter
+from trainer.measure.profiling import category
+from trainer.measure.records import Tally, Window
+from trainer.measure.sensors import Sensor
+from trainer.measure.timeline import _spans
+
+SCRIPT = """
+import os, time, torch, torch.distributed as dist
+from trainer import Monitor
+dist.init_process_group("gloo")
+model = torch.nn.parallel.DistributedDataParallel(torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.BatchNorm1d(4)))
+optimizer = torch.optim.SGD(model.parameters(), 0.1)
+monitor = Monitor(model, optimizer, run_dir="run")
+for epoch in range(2):
+    for number, batch in enumerate(monitor.watch([torch.randn(8, 4)] * 99)):
+        if number == 10:
+            break
+        loss = model(batch).square().mean()
+        loss.backward()
+        optimizer.step()
+        time.sleep(0.002)
+        monitor.log(loss=loss)
+monitor.close()
+dist.barrier()
+del model
+dist.destroy_process_group()
+"""
+
+
+def test_the_shortest_exchange_is_transfer_and_the_rest_is_waiting_for_the_late_rank():
+    rows = [[[0.126, 0.0, 0.0, 0.05]], [[0.021, 0.1, 0.0, 0.055]]]
+    windows = [
+        Window(rank, tally=Tally(seconds={"exchange": row[0][0]}), meetings=row) for rank, row in enumerate(rows)
+    ]
+    split_meetings(windows)
+    assert windows[0].tally.seconds == pytest.approx({"transfer": 0.021, "waiting": 0.105})
+    assert windows[1].tally.seconds == pytest.approx({"transfer": 0.021, "waiting": 0})
+    assert windows[1].tally.counts == pytest.approx({"late_data": 0.1, "late_other": 0, "late_compute": 0.005})
+
+
+def test_host_time_behind_queued_gpu_work_costs_nothing():
+    def event(ms):
+        return types.SimpleNamespace(ms=ms, elapsed_time=lambda later: later.ms - ms)
+
+    marks = [
+        ("data", 0.0, event(50)),
+        ("forward", 0.02, event(50)),
+        ("backward", 0.021, None),
+        ("data", 0.024, event(90)),
+    ]
+    assert dict(_spans(marks)) == pytest.approx({"data": 0, "forward": 0.01, "backward": 0.03})
+
+
+def test_flops_agree_with_torchs_counter_and_grouped_convolutions_arent_overcounted():
+    def count(counter, model):
+        with counter:
+            model(torch.randn(2, 8, 6, 6, requires_grad=True)).sum().backward()
+        return counter
+
+    dense = nn.Sequential(nn.Conv2d(8, 4, 3), nn.ConvTranspose2d(4, 2, 3), nn.Linear(6, 5))
+    assert count(FlopCounter(), dense).flops == {
+        "float32": count(FlopCounterMode(display=False), dense).get_total_flops()
+    }
+    assert count(FlopCounter(), nn.Conv2d(8, 8, 3, groups=8)).flops.total() == 3 * 2 * (2 * 8 * 4 * 4) * 9
+
+
+def test_a_failing_nvml_field_is_absent_and_the_others_stay(monkeypatch):
+    nvml = types.SimpleNamespace(nvmlInit=lambda: None, nvmlDeviceGetHandleByUUID=str)
+    nvml.nvmlDeviceGetUtilizationRates = lambda card: types.SimpleNamespace(gpu={"GPU-a": 30, "GPU-b": 70}[card])
+    nvml.nvmlDeviceGetPowerUsage = lambda card: 1 / 0
+    monkeypatch.setitem(sys.modules, "pynvml", nvml)
+    assert GpuReader(["GPU-b", "GPU-a"])() == {"gpu_util": 0.7, "gpu_util@1": 0.3}
+
+
+def test_a_sensor_that_is_missing_or_stuck_blocks_nobody():
+    entered, release = threading.Event(), threading.Event()
+    stuck, missing = (
+        Sensor(lambda: lambda: (entered.set(), release.wait(), {})[-1]),
+        Sensor(lambda: __import__("no_nvml")),
+    )
+    wait_for(entered.is_set)
+    assert stuck.take(0, 1e12) == missing.take(0, 1e12) == {}
+    stuck.close()
+    release.set()
+
+
+def test_a_slow_rank_is_named_in_a_real_run():
+    Path("slow.py").write_text("""
+import os, time, toy
+class Slow(toy.Toy):  # a Recipe
+    def loss(self, model, batch):
+        time.sleep(0.2 * int(os.environ["RANK"]))
+        return super().loss(model, batch)
+""")
+    run = train("recipe=slow train.batch_size=20 train.max_steps=12 recipe.val_samples=0", ranks=2)
+    assert ("straggler", 1) in [(finding["cause"], finding["rank"]) for finding in run.summary["findings"]]
+    first, second = (rank["time"] for rank in run.summary["ranks"])
+    assert max(first, key=first.get) == "waiting" and max(second, key=second.get) == "compute"
+    assert "straggler (rank 1)" in run.output and "straggler (rank 1)" in Path("run/report.html").read_text()
+
+
+def test_a_users_own_ddp_loop_gets_the_ledger():
+    Path("loop.py").write_text(SCRIPT)
+    process = spawn([*TORCHRUN, "--standalone", "--nproc-per-node=2", "loop.py"], "log", {}, ".")
+    run = Result(process.wait(120), Path("log").read_text(), Path("run"))
+    assert (run.summary["steps"], run.summary["strategy"], run.summary["name"]) == (20, "ddp", "loop"), run.output
+    for rank in run.summary["ranks"]:
+        assert {"data", "forward", "backward", "optimizer", "transfer", "rest"} <= rank["phases"].keys()
+        assert sum(rank["time"].values()) == pytest.approx(1) and rank["tflops"] > 0 and "mfu" not in rank
+    assert run.scalars("train/loss") and Path("run/report.html").is_file()
+
+
+@pytest.mark.parametrize("ranks", [2, pytest.param(1, marks=pytest.mark.gpu)])
+def test_a_profile_has_traces_and_plain_categories(ranks):
+    run = train("recipe=convs train.batch_size=8 train.max_steps=20 profile=true data.workers=0", ranks)
+    for rank in run.summary["ranks"]:
+        assert json.loads(Path(f"run/profile/rank{rank['rank']}.json").read_text())["traceEvents"]
+        categories = {name: share for name, _, share in rank["profile"]["categories"]}
+        assert "convolution" in categories and sum(categories.values()) == pytest.approx(1, abs=0.03)
+        assert "conv (Conv2d)" in [name for name, _, _ in rank["profile"]["modules"]]
+    assert "Top kernels" in run.output and run.summary["measured_steps"] > 0
+    print(run.output)
+
+
+def test_an_unknown_kernel_goes_by_its_own_name():
+    assert category("void my_ns::fancy_scan<float, 4>(float*)") == "my_ns::fancy_scan"
+    assert category("sm90_xmma_wgrad_implicit_gemm_bf16") == "convolution"
