@@ -32,6 +32,51 @@ def demo_photos() -> Path:
     return _cached("photos-1", draw)
 
 
+def demo_shapes() -> Path:
+    """Binary images of a few white discs on black."""
+
+    def draw(root: Path) -> None:
+        rng = np.random.default_rng(0)
+        root.mkdir()
+        for index in range(800):
+            image = Image.new("1", (256, 256))
+            for x, y, radius in rng.integers((40, 40, 24), (216, 216, 48), (3, 3)).tolist():
+                ImageDraw.Draw(image).ellipse((x - radius, y - radius, x + radius, y + radius), 1)
+            image.save(root / f"{index}.png")
+
+    return _cached("shapes-1", draw)
+
+
+def demo_volumes() -> Path:
+    """float64 volumes that each hold a noisy ball. Its radius is the target."""
+
+    def draw(root: Path) -> None:
+        rng = np.random.default_rng(0)
+        radii, centres = rng.uniform(3, 8, 240), rng.uniform(8, 16, (240, 3, 1, 1, 1))
+        inside = np.linalg.norm(np.indices((24, 24, 24)) - centres, axis=1) < radii[:, None, None, None]
+        root.mkdir()
+        np.save(root / "volumes.npy", inside + rng.normal(0, 0.2, inside.shape))
+        np.save(root / "targets.npy", radii)
+
+    return _cached("volumes-1", draw)
+
+
+def demo_table() -> Path:
+    """House prices, with a text column and some missing cells."""
+
+    def draw(root: Path) -> None:
+        rng = np.random.default_rng(0)
+        lines = ["area,age,district,price"]
+        for _ in range(20_000):
+            area, age, district = rng.uniform(30, 200), rng.integers(100), rng.integers(4)
+            price = area * (2 + district) * (1 - age / 300) * rng.normal(1, 0.03)
+            lines.append(f"{area:.1f},{'' if rng.random() < 0.05 else age},{'NESW'[district]},{price:.2f}")
+        root.mkdir()
+        (root / "houses.csv").write_text("\n".join(lines))
+
+    return _cached("table-1", draw) / "houses.csv"
+
+
 def _cached(name: str, draw: Callable[[Path], None]) -> Path:
     folder = Path(tempfile.gettempdir(), f"trainer-demo-{os.getuid()}-{name}")
     if not folder.exists():

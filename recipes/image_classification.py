@@ -1,6 +1,6 @@
 """Any torchvision classifier on a folder of images."""
 
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ from torch.nn.functional import cross_entropy
 from trainer import Recipe, UserError, notice, suggest
 from trainer.images import CenterCrop, ImageFiles, ImageFolder, RandomResizedCrop, find_classes
 from trainer.recipes.demo_data import demo_photos
+from trainer.recipes.mixing import mix
 
 
 class ImageClassification(Recipe):
@@ -22,6 +23,8 @@ class ImageClassification(Recipe):
     val_resize: int | None = None  # the shorter side before the centre crop; image_size / 0.875 by default
     weights: str | None = None  # torchvision's name for them, such as DEFAULT, or a file
     label_smoothing: float = 0.0
+    mixup: float = 0.0  # the Beta distribution's alpha, such as 0.2
+    cutmix: float = 0.0  # likewise, such as 1.0; with both set, each image gets one of them
 
     def __init__(self) -> None:
         known = torchvision.models.list_models(torchvision.models)
@@ -29,6 +32,8 @@ class ImageClassification(Recipe):
             raise UserError(f"recipe.arch={self.arch} isn't a torchvision classifier. {suggest(self.arch, known)}")
         if self.image_size < 1 or not 0 <= self.label_smoothing <= 1:
             raise UserError("recipe.image_size must be positive, and recipe.label_smoothing between 0 and 1.")
+        if min(self.mixup, self.cutmix) < 0:
+            raise UserError("recipe.mixup and recipe.cutmix can't be negative. 0 turns them off.")
 
     @classmethod
     def demo(cls, on_gpu: bool) -> dict[str, Any]:
@@ -63,7 +68,14 @@ class ImageClassification(Recipe):
 
     def loss(self, model: nn.Module, batch: list[Tensor]) -> Tensor:
         images, labels = batch
-        return cross_entropy(model(images), labels, label_smoothing=self.label_smoothing)
+        loss = partial(cross_entropy, label_smoothing=self.label_smoothing)
+        if not (self.mixup or self.cutmix):
+            return loss(model(images), labels)
+        images, own = mix(images, self.mixup, self.cutmix)
+        logits = model(images)
+        return (
+            own * loss(logits, labels, reduction="none") + (1 - own) * loss(logits, labels.roll(1), reduction="none")
+        ).mean()
 
     def metrics(self, model: nn.Module, batch: list[Tensor]) -> dict[str, Tensor]:
         images, labels = batch

@@ -69,7 +69,8 @@ def recipe_options(recipe: type[Recipe]) -> dict[str, tuple[Any, Any]]:
 
 def _is_plain(value: Any) -> bool:
     if isinstance(value, tuple | list):
-        return bool(value) and all(map(_is_plain, value))
+        # An empty list is state that the recipe fills, not an option.
+        return (value == () or bool(value)) and all(map(_is_plain, value))
     return value is None or type(value) in (bool, int, float, str)
 
 

@@ -91,9 +91,10 @@ def _as(value: Any, kind: Any, key: str) -> Any:
         if value in arguments:
             return value
     elif origin in (tuple, list):
-        if isinstance(value, list | tuple) or number:
+        single = number or (isinstance(value, str) and arguments[:1] == (str,))
+        if isinstance(value, list | tuple) or single:
             inner = arguments[0] if len(set(arguments) - {...}) == 1 else Any
-            return origin(convert(item, inner, key) for item in ([value] if number else value))
+            return origin(convert(item, inner, key) for item in ([value] if single else value))
     elif kind not in _NAMES:
         return value
     elif number and (kind in (float, str) or (kind is int and value == int(value))):

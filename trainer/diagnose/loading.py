@@ -96,7 +96,10 @@ def _best_workers(rank: RankRecord, share: float, occupied: float, computing: fl
         # Cores that other programs keep busy aren't ours to plan with.
         cores = min(cores, process + (tally.reading("worker_cores") or 0.0) + idle / facts.local_ranks)
     fastest = max(training, (computing + max(0.0, training_cpu)) / max(cores, 0.1))
-    workers = min(math.ceil(1.25 * occupied / fastest), max(1, round(cores - max(0.0, training_cpu) / fastest)) if busy else MOST_IO_WORKERS)
+    workers = min(
+        math.ceil(1.25 * occupied / fastest),
+        max(1, round(cores - max(0.0, training_cpu) / fastest)) if busy else MOST_IO_WORKERS,
+    )
     return workers, 1 / max(fastest, occupied / workers)
 
 

@@ -1,14 +1,17 @@
 """The public image data set."""
 
 import random
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
 import torch
+from PIL import Image
 from torch.utils.data import Dataset
 
 from trainer.images.crops import Cropper, apply_crop
-from trainer.images.decode import BadImage, open_image, read_bytes, read_rgb
+from trainer.images.decode import BadImage, open_image, read_bytes, read_rgb, to_rgb
 from trainer.images.index import ImageFiles
 from trainer.messages import UserError
 
@@ -47,11 +50,18 @@ class ImageFolder(Dataset[tuple[torch.Tensor, int]]):
 
     def decoded_bytes(self) -> int:
         """An estimate, from the headers of a few files."""
-        sizes = []
-        for index in np.unique(np.linspace(0, len(self) - 1, SIZE_SAMPLES).astype(int)):
-            try:
-                image = open_image(read_bytes(self.files.path(index)))
-            except BadImage:
-                continue
-            sizes.append(image.width * image.height * 3)
+        sizes = [image.width * image.height * 3 for image in self._some_images()]
         return int(np.mean(sizes or [0]) * len(self))
+
+    def looks_gray(self) -> bool:
+        """Whether a sample of the files has no colour."""
+        for image in self._some_images():
+            with suppress(BadImage):
+                if Image.getmodebase(image.mode) != "L" and np.ptp(to_rgb(image), axis=2).max() > 2:
+                    return False
+        return True
+
+    def _some_images(self) -> Iterator[Image.Image]:
+        for index in np.unique(np.linspace(0, len(self) - 1, SIZE_SAMPLES).astype(int)):
+            with suppress(BadImage):
+                yield open_image(read_bytes(self.files.path(index)))

@@ -67,7 +67,7 @@ class PythonState:
             owner = function.__self__
             owner = owner if isinstance(owner, type | ModuleType) else type(owner)
             module = function.__module__ or getattr(owner, "__module__", "")
-            self._advances_iterator |= function is next
+            self._advances_iterator |= function is next and is_users_file(file)
             if self._seen and (module in _OUTSIDE_WORLD or function is print):
                 self.obstacle = self.obstacle or f"the step calls {function.__name__}() at {file}:{frame.f_lineno}"
 

@@ -1,0 +1,10 @@
+# @package _global_
+train:
+  batch_size: 64
+  epochs: 10
+  validate_every: 5 # On a GPU an epoch takes less time than its validation.
+optim:
+  name: adamw
+  lr: 2.0e-3
+  weight_decay: 0.05
+  schedule: cosine

@@ -1,0 +1,78 @@
+import signal
+from pathlib import Path
+
+import pytest
+import torch
+
+from tests.reference import SGD, plain_loop
+from tests.running import assert_same_weights, start, train, wait_for
+
+NOISY = (
+    f"{SGD} optim.name=adam optim.lr=0.01 recipe.noise=0.3 recipe.dropout=0.2 recipe.batchnorm=true log.every_steps=1"
+)
+
+
+def test_a_resumed_run_is_bit_identical_and_its_curves_dont_double_back():
+    whole = train(f"{NOISY} train.max_steps=11", folder="whole")
+    train(f"{NOISY} train.max_steps=7 checkpoint.every_steps=4")
+    Path("run/checkpoints/last.pt").write_bytes(Path("run/checkpoints/last.pt").read_bytes()[:-500])
+    resumed = train(f"{NOISY} train.max_steps=11 data.workers=1 speed.threads={torch.get_num_threads()}")
+    assert "last.pt is damaged" in resumed.output and "at step 4" in resumed.output
+    assert_same_weights(resumed.checkpoint()["model"], whole.checkpoint()["model"], 0)
+    assert resumed.scalars("train/loss") == whole.scalars("train/loss")
+
+
+def test_sigterm_saves_and_another_rank_count_goes_on():
+    job = start([*SGD.split(), "train.epochs=99999", "data.workers=1", "recipe.record=true", "run.dir=run"], 2, "log")
+    try:
+        wait_for(Path("run-seen1").exists)
+        assert "in use by another job" in train(SGD, check=False).error()
+        job.send_signal(signal.SIGTERM)
+        job.wait(40)
+    finally:
+        job.kill()
+    step = torch.load("run/checkpoints/last.pt")["step"]
+    assert f"Saved at step {step}" in Path("log").read_text()
+    assert train(f"{SGD} train.max_steps={step + 2}").summary["steps"] == step + 2
+
+
+def test_a_run_saved_on_two_ranks_goes_on_with_one():
+    train(f"{SGD} train.max_steps=4", ranks=2)
+    assert_same_weights(train(f"{SGD} train.max_steps=8").checkpoint()["model"], plain_loop(8)[0])
+
+
+def test_a_finished_run_changes_nothing_and_conflicts_are_refused():
+    def files():
+        return {path: path.read_bytes() for path in Path("run").rglob("*") if path.is_file()}
+
+    train(f"{SGD} train.epochs=1")
+    before = files()
+    assert "already finished" in train(f"{SGD} train.epochs=1").output
+    for change, message in [
+        ("seed=1", "Set seed=0"),
+        ("train.batch_size=10", "batch_size=20"),
+        ("recipe=convs", "recipe=toy"),
+    ]:
+        assert message in train(f"{SGD} {change}", check=False).error()
+    assert files() == before
+
+
+def test_a_diverged_run_names_the_step_and_keeps_its_checkpoint():
+    train(f"{SGD} train.max_steps=3")
+    assert "wasn't finite at step" in train(f"{SGD} train.max_steps=99 optim.lr=1e30", check=False).error()
+    assert torch.load("run/checkpoints/last.pt")["step"] == 3
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("how", ["speed.cuda_graph=true", "speed.precision=fp16"])
+def test_a_gpu_run_resumes_on_the_gpu_and_on_the_cpu(how):
+    settings = f"{NOISY} recipe.tensors=true recipe.batchnorm=false {how}"
+    whole = train(f"{settings} train.max_steps=40", folder="whole")
+    train(f"{settings} train.max_steps=20")
+    assert_same_weights(
+        train(f"{settings} train.max_steps=40").checkpoint()["model"], whole.checkpoint()["model"], 1e-4
+    )
+    assert (
+        train(f"{settings} train.max_steps=45 speed.precision=fp32", env={"CUDA_VISIBLE_DEVICES": ""}).summary["steps"]
+        == 45
+    )
