@@ -1,6 +1,6 @@
 """What monitoring costs a plain loop, in alternating runs, also with NVML missing, failing or slow.
 
-python -m benchmarks.monitor_cost
+python -m benchmarks.monitor_cost [tiny]
 """
 
 import contextlib
@@ -62,7 +62,9 @@ def step_ms(model: nn.Module, inputs: torch.Tensor, steps: int, monitored: bool)
             if monitor:
                 monitor.log(loss=loss)
 
-        watch = Stopwatch(6, steps, 1).run(monitor.watch(repeat(inputs)) if monitor else repeat(inputs), step)
+        watch = Stopwatch(max(6, steps // 4), steps, 1).run(
+            monitor.watch(repeat(inputs)) if monitor else repeat(inputs), step
+        )
         if monitor:
             monitor.close()
     return 1e3 / watch.rate
@@ -71,8 +73,8 @@ def step_ms(model: nn.Module, inputs: torch.Tensor, steps: int, monitored: bool)
 def main() -> None:
     device = "cuda" if torch.cuda.is_available() else "cpu"
     tiny = nn.Sequential(nn.Linear(34, 64), nn.ReLU(), nn.Linear(64, 1)).to(device)
-    jobs = {"tiny MLP": (tiny, torch.randn(256, 34, device=device), 500, 9)}
-    if device == "cuda":
+    jobs = {"tiny MLP": (tiny, torch.randn(256, 34, device=device), 500, 13)}
+    if device == "cuda" and "tiny" not in sys.argv:
         images = torch.randn(256, 3, 224, 224, device=device).contiguous(memory_format=torch.channels_last)
         jobs["ResNet-50"] = (torchvision.models.resnet50().to(device, memory_format=torch.channels_last), images, 20, 3)
     print(hardware())

@@ -15,7 +15,6 @@ import pandas as pd
 import torch
 import torchvision
 from torch import nn
-from torch.nn.functional import softplus
 from torch.utils.data import DataLoader, TensorDataset
 from torchvision import transforms
 
@@ -79,9 +78,9 @@ def script_step(recipe: Recipe, model: Any, batch: Any, optimizers: list[Any], b
 
     if len(optimizers) == 1:
         return minimize(optimizers[0], recipe.loss(model, batch))
-    fake, judge = model.generate(len(batch[0])), model.discriminator  # One generator pass serves both, as is usual.
-    minimize(optimizers[0], softplus(-judge(batch[0])).mean() + softplus(judge(fake.detach())).mean())
-    return minimize(optimizers[1], softplus(-judge(fake)).mean())
+    fake = model.generate(len(batch[0]))  # One generator pass serves both, as is usual.
+    minimize(optimizers[0], model.miss(batch[0], 1) + model.miss(fake.detach(), 0))
+    return minimize(optimizers[1], model.miss(fake, 1))
 
 
 def script_optimizers(model: Any) -> list[torch.optim.Optimizer]:

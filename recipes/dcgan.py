@@ -1,15 +1,20 @@
-"""DCGAN: a recipe with two optimizers."""
+"""DCGAN: a recipe with two optimizers.
+
+The discriminator has no BatchNorm, sees slightly noisy images and is scored by least squares. As first published,
+it wins for good within a hundred steps on 256 px binary images at batch 8.
+"""
 
 from itertools import pairwise
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import softplus
 
 from trainer import Recipe, Update, UserError, notice
 from trainer.images import CenterCrop, ImageFolder, find_images
 from trainer.recipes.demo_data import demo_shapes
+
+JITTER = 0.1
 
 
 class Gan(nn.Module):
@@ -25,11 +30,9 @@ class Gan(nn.Module):
                 [nn.BatchNorm2d(wide), nn.ReLU(), nn.ConvTranspose2d(wide, narrow, 4, 2, 1, bias=False)]
             )
         self.generator.append(nn.Tanh())
-        self.discriminator = nn.Sequential(nn.Conv2d(channels, widths[0], 4, 2, 1, bias=False), nn.LeakyReLU(0.2))
-        for narrow, wide in pairwise(widths):
-            self.discriminator.extend(
-                [nn.Conv2d(narrow, wide, 4, 2, 1, bias=False), nn.BatchNorm2d(wide), nn.LeakyReLU(0.2)]
-            )
+        self.discriminator = nn.Sequential()
+        for narrow, wide in pairwise([channels, *widths]):
+            self.discriminator.extend([nn.Conv2d(narrow, wide, 4, 2, 1, bias=False), nn.LeakyReLU(0.2)])
         self.discriminator.append(nn.Conv2d(widths[-1], 1, 4, bias=False))
         for module in self.modules():
             if isinstance(module, nn.Conv2d | nn.ConvTranspose2d):
@@ -42,6 +45,10 @@ class Gan(nn.Module):
                 count, *self.shown_noise.shape[1:], device=self.shown_noise.device, dtype=self.shown_noise.dtype
             )
         )
+
+    def miss(self, images: Tensor, answer: float) -> Tensor:
+        """How far the discriminator is from `answer`, which is 1 for real and 0 for fake."""
+        return (self.discriminator(images + JITTER * torch.randn_like(images)).float() - answer).square().mean()
 
 
 class Dcgan(Recipe):
@@ -82,10 +89,10 @@ class Dcgan(Recipe):
     def discriminator_loss(self, model: Gan, batch: list[Tensor]) -> Tensor:
         real = batch[0].mean(1, keepdim=True) if self.channels == 1 else batch[0]
         fake = model.generate(len(real))
-        return softplus(-model.discriminator(real)).mean() + softplus(model.discriminator(fake)).mean()
+        return model.miss(real, 1) + model.miss(fake, 0)
 
     def generator_loss(self, model: Gan, batch: list[Tensor]) -> Tensor:
-        return softplus(-model.discriminator(model.generate(len(batch[0])))).mean()
+        return model.miss(model.generate(len(batch[0])), 1)
 
     def pictures(self, model: Gan) -> dict[str, Tensor]:
         return {"samples": model.generator(model.shown_noise) / 2 + 0.5}

@@ -30,10 +30,12 @@ class LeNet(Recipe):
         return TensorDataset(images, labels)
 
     def model(self) -> nn.Module:
-        features = 32 * (self.shape[0] // 4) * (self.shape[1] // 4)
+        features = 32 * (self.shape[0] // 4 - 2) * (self.shape[1] // 4 - 2)
+        if min(self.shape) < 12:
+            raise UserError(f"LeNet needs images of 12 x 12 or more, not {list(self.shape)}. Enlarge them.")
         return nn.Sequential(
             *(nn.Conv2d(1, 16, 5, padding=2, bias=False), nn.MaxPool2d(2), nn.ReLU()),
-            *(nn.Conv2d(16, 32, 5, padding=2, bias=False), nn.MaxPool2d(2), nn.ReLU()),
+            *(nn.Conv2d(16, 32, 5, bias=False), nn.MaxPool2d(2), nn.ReLU()),
             *(nn.Flatten(), nn.Linear(features, 128), nn.ReLU(), nn.Linear(128, self.classes)),
         )
 

@@ -42,7 +42,7 @@ class Tabular(Recipe):
     ignore: tuple[str, ...] = ()
     decimal: Literal["auto", "point", "comma"] = "auto"
     val_share: float = 0.1
-    width: int = 256
+    width: int = 128
     depth: int = 2
 
     def __init__(self) -> None:

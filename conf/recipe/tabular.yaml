@@ -8,3 +8,5 @@ optim:
   lr: 3.0e-3
   weight_decay: 0.01
   schedule: cosine
+speed:
+  precision: tf32 # In so small a model, the casts to 16 bits cost more than they save.

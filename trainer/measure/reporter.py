@@ -93,6 +93,8 @@ class Reporter:
             self._wake.clear()
             self._guarded(self._follow if self._rank else self._lead)
             self._guarded(self._deliver)
+            if steps := (tally := self.builder.window.tally).steps:
+                self._timeline.light = tally.wall < SHORT_STEP_SECONDS * steps
 
     def _guarded(self, work: Callable[[], None]) -> None:
         try:
@@ -143,7 +145,6 @@ class Reporter:
         window = self.builder.take()
         for sensor in self._sensors:
             window.tally.readings |= sensor.take(self._warm_since, self._issued)
-        self._timeline.light = window.tally.wall < SHORT_STEP_SECONDS * window.tally.steps
         counted = self.counters()
         add_into(window.tally.counts, {name: total - self._counted.get(name, 0.0) for name, total in counted.items()})
         if self._facts != self._sent_facts:

@@ -13,6 +13,7 @@ import torch
 Mark = tuple[str, float, Any]  # phase, host time, CUDA event or None
 _INNER = frozenset(("backward", "optimizer", "rest"))
 _WITHIN = _INNER | {"forward"}
+_INSTANT = 15e-6  # A batch that came this fast kept nobody waiting.
 
 
 class StepNotes(NamedTuple):
@@ -41,13 +42,18 @@ class Timeline:
         if self.paused:
             return
         event = None
-        if self._stream is not None and (exact or not (self.light and phase in _INNER and self.phase in _WITHIN)):
+        if self._stream is not None and (exact or not (self.light and self._can_skip_event(phase))):
             event = self._spare_events.pop() if self._spare_events else torch.cuda.Event(enable_timing=True)
             event.record(self._stream)
         self.phase, self.moved_at = phase, perf_counter()
         self._marks.append((phase, self.moved_at, event))
         if self.on_mark:
             self.on_mark(phase)
+
+    def _can_skip_event(self, phase: str) -> bool:
+        if self.phase == "data":
+            return perf_counter() - self.moved_at < _INSTANT
+        return phase in _INNER and self.phase in _WITHIN
 
     def beat(self) -> None:
         """Show that a long phase is still moving."""

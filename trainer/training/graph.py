@@ -38,7 +38,6 @@ class StepGraph:
         inputs = tensors(batch)
         if [tensor.shape for tensor in inputs] != self._shapes:
             return None
-        for static, tensor in zip(self._inputs, inputs, strict=True):
-            static.copy_(tensor)
+        torch._foreach_copy_(self._inputs, inputs)
         self._graph.replay()
         return {name: loss.clone() for name, loss in self._losses.items()}
