@@ -1,6 +1,5 @@
 """The fault lab's recipe: a healthy job, with an option for each way to spoil it. Delays are in milliseconds."""
 
-import gc
 import os
 import time
 from collections.abc import Iterator
@@ -58,7 +57,7 @@ class Faulty(Recipe):
     step_sleep: float = 0
     only_rank: int | None = None
     rotate: bool = False
-    garbage: int = 0  # objects that a full collection walks at each step
+    garbage: int = 0  # objects with cycles that each step leaves behind
     syncs: int = 0
     shapes: int = 1
     convolve: bool = False
@@ -99,8 +98,9 @@ class Faulty(Recipe):
             self._steps += 1
             if (self._steps % 2 if self.rotate else self.only_rank) == RANK:
                 time.sleep(self.step_sleep / 1e3)
-        if self.garbage and self._batches > 1:  # The trainer freezes what is alive after the first step.
-            self._kept += [[] for _ in range(self.garbage - len(self._kept))]
-            gc.collect()
+        if self.garbage:
+            self._kept = [[] for _ in range(self.garbage)]
+            for cell in self._kept:
+                cell.append(cell)
         loss: Tensor = model(batch)
         return loss + 0 * batch.new_ones(self.scan, 2).cumsum(0)[-1, 0] if self.scan else loss

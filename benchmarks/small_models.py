@@ -69,7 +69,7 @@ def volumes(root: Path, _: Path) -> Workload:
 WORKLOADS = {"tabular": table, "lenet": fashion, "dcgan": shapes, "volume3d": volumes}
 
 
-def script_step(recipe: Recipe, model: Any, batch: Any, optimizers: list[Any], backward: Callable[..., None]) -> Any:
+def script_step(recipe: Recipe, model: Any, batch: Any, optimizers: Any, backward: Callable[..., None]) -> Any:
     def minimize(optimizer: Any, loss: torch.Tensor) -> torch.Tensor:
         optimizer.zero_grad()
         backward(loss)

@@ -1,6 +1,7 @@
 """The public monitor: measures a training loop, the trainer's or a user's own, and writes what it finds."""
 
 import atexit
+import gc
 import os
 import sys
 import threading
@@ -69,7 +70,7 @@ class Monitor:
         self.rank, world_size = (dist.get_rank(), dist.get_world_size()) if distributed else (0, 1)
         devices = _devices_of(model) if devices is None else devices
         self.device = torch.device("cuda", devices[0]) if devices else torch.device("cpu")
-        self._hooked = about is None
+        own_loop = about is None
         about = about or _describe_script(model, world_size, devices, total_steps)
         gpus = [read_gpu(index) for index in devices]
 
@@ -102,11 +103,14 @@ class Monitor:
             self.rank, self.run, self.facts, self.timeline, sensors, relay, self.device, every_steps, self._show
         )
 
+        gc.collect()  # Imports leave a full collection due. Set off by our records, it would look like the loop's.
         self._undo = hooks.time_pauses(self.timeline)
-        if self._hooked:
-            optimizers = [optimizer] if isinstance(optimizer, torch.optim.Optimizer) else list(optimizer or ())
-            self._undo += hooks.time_phases(model, optimizers, self.timeline)
-            self._hooked = model is not None
+        optimizers = [optimizer] if isinstance(optimizer, torch.optim.Optimizer) else list(optimizer or ())
+        self._phase_hooks = hooks.PhaseHooks(model, optimizers, self.timeline) if own_loop else None
+        self._undo += [self._phase_hooks.remove] if self._phase_hooks else []
+        self._sees_steps = own_loop and model is not None and bool(optimizers)
+        self._opening = "forward" if optimizers or not own_loop else "unsplit"
+        self._may_lighten = self._sees_steps and bool(gpus)
         for module in model.modules() if model else ():
             if isinstance(module, DistributedDataParallel):
                 self.time_exchange(module)
@@ -123,7 +127,7 @@ class Monitor:
         asked, cpu_clock = time.perf_counter(), time.thread_time()
         for batch in loader:
             clocks = time.perf_counter() - asked, time.thread_time() - cpu_clock
-            timeline.mark("forward")
+            timeline.mark(self._opening)
             found = tensors(batch)
             samples = size(batch) if size else len(found[0]) if found and found[0].ndim else 1
             done = self.step - self.run.facts.first_step
@@ -136,7 +140,7 @@ class Monitor:
                 if probes:
                     probes.close()
                 # A `break` before the model has run leaves a batch that was never a step.
-                if not (abandoned and self._hooked and timeline.phase == "forward"):
+                if not (abandoned and self._sees_steps and timeline.phase == self._opening):
                     self._end_step(samples, first, found, clocks, "rest" if abandoned else "data")
             first, asked, cpu_clock = False, time.perf_counter(), time.thread_time()
         timeline.mark("rest")
@@ -218,6 +222,10 @@ class Monitor:
         if self._inspector.wants_trace and (self._inspector.tracing or self.step + 1 >= self._warm_from):
             self._inspector.trace_step()
             self.extend_warmup(1)
+        if self._may_lighten and self._phase_hooks and self.timeline.light == (self._opening == "forward"):
+            # On a step of a millisecond the hooks that split compute would cost more than the split is worth.
+            self._opening = "unsplit" if self.timeline.light else "forward"
+            self._phase_hooks.split(not self.timeline.light)
         warmup = self.step < self._warm_from
         if self.step <= self._warm_from or new_shape or self.step % 64 == 0:
             refresh_switches(self.facts)

@@ -7,7 +7,7 @@ from trainer.diagnose.finding import NOTABLE, Finding, gain_from_saving, named, 
 from trainer.measure.records import GROUPS, RankRecord, RunRecord
 
 IDLE = 0.15  # NVML's utilization is coarse.
-GRAPH_IDLE = 0.5  # A replayed step is so short that its few launches always show.
+GRAPH_IDLE = 0.6  # A replayed step is so short that its few launches always show.
 CROWDED, CROWDED_BY_OTHERS = 0.15, 0.4
 TARGET_OVERHEAD = 0.03
 MOST_OVERHEAD = {"validation": 0.2, "checkpoint": NOTABLE, "logging": NOTABLE, "rest": 0.25}

@@ -18,7 +18,7 @@ from trainer.measure.records import MEETINGS
 from trainer.measure.timeline import Timeline
 
 Undo = Callable[[], Any]
-_IN_STEP = ("forward", "backward", "optimizer", "exchange", "rest")
+_IN_STEP = ("unsplit", "forward", "backward", "optimizer", "exchange", "rest")
 
 
 class ExchangeTimer:
@@ -64,21 +64,36 @@ class ExchangeTimer:
         Variable._execution_engine.queue_callback(lambda: self._timeline.mark("backward"))
 
 
-def time_phases(model: nn.Module | None, optimizers: list[torch.optim.Optimizer], timeline: Timeline) -> list[Undo]:
-    """Tell forward, backward and optimizer apart in a loop that marks nothing itself."""
+class PhaseHooks:
+    """Tells forward, backward and optimizer apart in a loop that marks nothing itself."""
 
-    def marking(phase: str) -> Callable[..., None]:
+    def __init__(self, model: nn.Module | None, optimizers: list[torch.optim.Optimizer], timeline: Timeline) -> None:
+        self._model, self._optimizers, self._timeline = model, optimizers, timeline
+        self._ends = [optimizer.register_step_post_hook(self._marking("rest")) for optimizer in optimizers]
+        self._splits: list[Any] = []
+        self.split(True)
+
+    def split(self, on: bool) -> None:
+        """Off, only the end of compute is marked."""
+        for hook in self._splits:
+            hook.remove()
+        self._splits = [o.register_step_pre_hook(self._marking("optimizer")) for o in self._optimizers if on]
+        if on and self._model is not None:
+            self._splits.append(self._model.register_forward_pre_hook(self._marking("forward")))
+            self._splits.append(self._model.register_forward_hook(self._marking("backward")))
+
+    def remove(self) -> None:
+        for hook in self._ends + self._splits:
+            hook.remove()
+
+    def _marking(self, phase: str) -> Callable[..., None]:
+        timeline, leaves = self._timeline, frozenset(_IN_STEP) - {phase, "exchange"}
+
         def hook(*_: Any) -> None:
-            if not is_compiling() and timeline.phase in _IN_STEP and timeline.phase not in (phase, "exchange"):
+            if not is_compiling() and timeline.phase in leaves:
                 timeline.mark(phase)
 
         return hook
-
-    hooks = [optimizer.register_step_pre_hook(marking("optimizer")) for optimizer in optimizers]
-    hooks += [optimizer.register_step_post_hook(marking("rest")) for optimizer in optimizers]
-    if model is not None:
-        hooks += [model.register_forward_pre_hook(marking("forward")), model.register_forward_hook(marking("backward"))]
-    return [hook.remove for hook in hooks]
 
 
 def time_pauses(timeline: Timeline) -> list[Undo]:

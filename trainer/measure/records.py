@@ -6,7 +6,7 @@ from typing import Any
 # The ledger's five shares, and the phases that each is the sum of.
 GROUPS = {
     "data": ("data",),
-    "compute": ("forward", "backward", "optimizer", "graph"),
+    "compute": ("forward", "backward", "optimizer", "graph", "unsplit"),
     "communication": ("transfer", "scatter", "replicate", "gather"),
     "waiting": ("waiting",),
     "other": ("validation", "checkpoint", "logging", "gc", "compile", "rest"),

@@ -12,7 +12,7 @@ import torch
 
 Mark = tuple[str, float, Any]  # phase, host time, CUDA event or None
 _INNER = frozenset(("backward", "optimizer", "rest"))
-_WITHIN = _INNER | {"forward"}
+_WITHIN = _INNER | {"forward", "unsplit"}
 _INSTANT = 15e-6  # A batch that came this fast kept nobody waiting.
 
 

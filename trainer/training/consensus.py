@@ -57,9 +57,7 @@ class Consensus:
         return self._countdown <= 0
 
     def meet(self, own: Wishes) -> Wishes:
-        if self._group.size == 1:
-            return own
-        self._mark("sync")
+        self._mark("sync" if self._group.size > 1 else "rest")
         *wishes, seconds = self._group.largest([*own, perf_counter() - self._met_at])
         self._mark("rest")
         fitting = int(MEETING_SECONDS * self._steps_apart / max(seconds, 1e-6))

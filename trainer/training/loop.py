@@ -70,7 +70,7 @@ class Loop:
             progress.step, progress.position = progress.step + 1, progress.position + 1
 
             save = bool(config.checkpoint.every_steps) and progress.step % (config.checkpoint.every_steps or 1) == 0
-            if consensus.is_due():
+            if consensus.is_due() or (self.stop.signal and self.group.size == 1):
                 wishes = consensus.meet(self._wishes())
                 if wishes.signal or wishes.diverged:
                     return False

@@ -40,7 +40,7 @@ class Speedups:
         self, step: Step, recipe: Recipe, model: nn.Module, plan: Plan, group: Group, monitor: Monitor
     ) -> None:
         self._step, self._model, self._plan, self._group, self._monitor = step, model, plan, group, monitor
-        self._config, self._seed = recipe.config, 0
+        self._config, self._draws = recipe.config, True
         self._generators = [torch.cuda.default_generators[index] for index in plan.placement.devices]
         self._compiler = Compiler([stage.update.module for stage in step.stages])
         self._python = PythonState({"recipe": recipe, "model": model, "loss": [s.update.loss for s in step.stages]})
@@ -51,10 +51,6 @@ class Speedups:
         step.remedy = self._remedy
 
     def run(self, batch: Batch) -> Losses:
-        # Seeded anew at each step, so that a resumed run has no random state to restore.
-        self._seed = derive_seed(self._config.seed, "step", self._monitor.step, self._group.rank)
-        for number, generator in enumerate(self._generators):
-            generator.manual_seed(self._seed + number)
         return next(self._runners)(self._adapt(batch))
 
     def split(self, batch: Batch) -> Batch:
@@ -78,14 +74,13 @@ class Speedups:
             yield
         torch.backends.cudnn.benchmark = benchmark
         if self._graph and self._python.changes():
+            self._draws = True
             self._graph = None  # The recipe changed something that the capture had frozen. The next step recaptures.
 
     def _schedule(self) -> Iterator[Runner]:
         """How each step is run, in order."""
         speed = self._plan.speed
         yield self._eager
-        # What is alive now mostly lives to the end. Without this every full collection walks all of torch.
-        gc.freeze()
         if speed.compile.value is True:
             self._compile()
         if speed.compile.value != "auto" and speed.cuda_graph.value is False:
@@ -112,8 +107,15 @@ class Speedups:
             yield self._replayed
         yield from repeat(self._eager)
 
+    def _seed_devices(self) -> int:
+        """Seeded anew at each step, so that a resumed run has no random state to restore."""
+        seed = derive_seed(self._config.seed, "step", self._monitor.step, self._group.rank)
+        for number, generator in enumerate(self._generators):
+            generator.manual_seed(seed + number)
+        return seed
+
     def _eager(self, batch: Batch) -> Losses:
-        seed_host(self._seed)
+        seed_host(self._seed_devices())
         tuning = self._plan.speed.cudnn_benchmark
         if (
             len(self._monitor.shapes) > MOST_TUNED_SHAPES
@@ -135,9 +137,10 @@ class Speedups:
         return losses
 
     def _inspected(self, batch: Batch) -> Losses:
-        seed_host(self._seed)
+        seed_host(self._seed_devices())
         with self._compiler.off(), find_syncs() as syncs, self._python.watching():
             losses = self._step(batch)
+        self._draws = self._generators[0].get_offset() > 0
         self._python.obstacle = (
             (syncs and f"the step waits for the GPU at {syncs[0]}")
             or ("the batches' shapes change" if len(self._monitor.shapes) > 1 else None)
@@ -149,6 +152,8 @@ class Speedups:
     def _replayed(self, batch: Batch) -> Losses:
         if self._graph is None:
             self._capture(batch)
+        if self._draws:
+            self._seed_devices()
         self._monitor.timeline.rename("graph")
         if self._graph and (losses := self._graph.replay(batch)) is not None:
             return losses
@@ -162,6 +167,7 @@ class Speedups:
             self._graph = StepGraph(self._step, batch)
             with self._compiler.off():
                 self._python.changes()
+            gc.freeze()  # At thousands of steps a second, full collections would keep walking all of torch.
         except RuntimeError as error:
             self._python.obstacle = f"capture failed: {str(error).splitlines()[0]}"
             self._settle("cuda_graph", Setting(False, self._python.obstacle))
