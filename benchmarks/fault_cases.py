@@ -47,7 +47,7 @@ ON_CPU = [
     Case("cpu_quota", ONE, readings={"quota_throttled": 1.0, "thread_queued": 0.6}),
     Case("overhead", f"{ONE} samples=160 val_samples=240", fix=True, seconds=4),
     Case("overhead", f"{ONE} ballast=4000000 checkpoint.every_steps=1", fix=True, seconds=3),
-    Case("gc", f"{ONE} garbage=20000"),
+    Case("gc", f"{ONE} garbage=5000"),
     Case("gc", f"{ONE} garbage=100000"),
     Case("float64", f"{ONE} speed.precision=fp64", fix=True),
     Case("float64", f"{ONE} speed.precision=fp64 width=512"),

@@ -117,14 +117,16 @@ def _read_csv(path: Path, target: str | None, decimal: str | None) -> tuple[pd.D
 def _as_utf8(content: bytes) -> bytes:
     if content[:2] in (b"\xff\xfe", b"\xfe\xff"):
         text = content.decode("utf-16")
-    elif b"\0" in content[:100]:
+    elif content[:100].count(0) > len(content[:100]) / 3:
         text = content.decode("utf-16-le" if content[0] else "utf-16-be")
     else:
         try:
             text = content.decode("utf-8-sig")
         except UnicodeDecodeError:
             text = content.decode("cp1252", errors="replace")
-    return text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n").rstrip("\x1a").encode()
+    return (
+        text.replace("\0", "").replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n").rstrip("\x1a").encode()
+    )
 
 
 def _names(row: list[str], target: str | None) -> bool:

@@ -63,7 +63,8 @@ def test_host_time_behind_queued_gpu_work_costs_nothing():
         ("backward", 0.021, None),
         ("data", 0.024, event(90)),
     ]
-    assert dict(_spans(marks)) == pytest.approx({"data": 0, "forward": 0.01, "backward": 0.03})
+    names, seconds = zip(*_spans(marks), strict=True)
+    assert names == ("data", "unsplit", "unsplit") and seconds == pytest.approx((0, 0.01, 0.03))
 
 
 def test_flops_agree_with_torchs_counter_and_grouped_convolutions_arent_overcounted():

@@ -101,3 +101,12 @@ def test_what_isnt_known_isnt_guessed():
 def test_memory_and_utilization_are_explained():
     assert "Memory in use isn't utilization" in verdict(CASES["launch_bound"][0], [])[-1]
     assert "utilization isn't speed" in verdict(run(rank(readings={"sm_activity": 0.07})), [])[-1]
+
+
+def test_workers_with_nothing_to_do_arent_taken_for_slow_storage():
+    def cause(counts):
+        (finding,) = diagnose(run(rank(0, {"data": 0.28}, {"worker_cores": 2.6, "gpu_util": 0.7}, counts, workers=14)))
+        return finding.cause, bool(finding.overrides)
+
+    assert cause({"load_seconds": 200, "load_cpu_seconds": 190}) == ("data_cpu", False)
+    assert cause({"load_seconds": 1400, "load_cpu_seconds": 190}) == ("data_io", True)

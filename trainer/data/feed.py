@@ -11,7 +11,7 @@ from trainer.data.order import Order
 from trainer.data.prefetch import Prefetcher
 from trainer.data.resident import index_batches
 from trainer.data.sources import Assembly, SampleSource, Source, read_stream
-from trainer.data.workers import load_stream, load_tickets
+from trainer.data.workers import TimedLoad, load_stream, load_tickets
 from trainer.plan.whole import Plan
 
 
@@ -23,6 +23,7 @@ class Feed:
     ) -> None:
         self.num_workers = workers = 0 if kind == "tensors" else plan.cores.workers.value
         self.agree: Callable[[bool], bool] | None = None  # whether every rank has a batch, for streams
+        self._timed: TimedLoad | None = None
         self._batches: Iterator[Batch | None]
         if kind == "tensors":
             self._batches = index_batches(dataset, assembly, order, cached=plan.cache.value == "gpu")
@@ -32,7 +33,8 @@ class Feed:
             loaded = load_stream(partial(read_stream, dataset, assembly, order), workers, plan.prefetch.value)  # type: ignore[arg-type]
         else:
             assert isinstance(dataset, Sized)
-            loaded = load_tickets(source.load, order.tickets(len(dataset)), workers, plan.prefetch.value)
+            self._timed = TimedLoad(source.load, workers)
+            loaded = load_tickets(self._timed, order.tickets(len(dataset)), workers, plan.prefetch.value)
         if workers and assembly.device.type == "cuda":
             self._batches = Prefetcher(loaded, source.finish, assembly.device)
         else:
@@ -49,10 +51,10 @@ class Feed:
                 return
             yield batch
 
-    @property
-    def busy_seconds(self) -> float:
-        """Time that the prefetch thread has spent finishing batches."""
-        return getattr(self._batches, "busy_seconds", 0.0)
+    def counters(self) -> dict[str, float]:
+        """Running totals of the time that the workers and the prefetch thread have spent on batches."""
+        totals = self._timed.totals() if self._timed else {}
+        return totals | {"prefetch_seconds": getattr(self._batches, "busy_seconds", 0.0)}
 
     def close(self) -> None:
         self._batches.close()  # type: ignore[attr-defined]

@@ -1,18 +1,39 @@
 """Runs the loading half in worker processes that last for the whole run."""
 
+import mmap
 import os
 import signal
+import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import numpy as np
 import torch
-from torch.utils.data import DataLoader, Dataset, IterableDataset
+from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_info
 
 from trainer.data.batches import map_tensors
 from trainer.data.order import Ticket
 from trainer.hardware.cpu import limit_threads
 from trainer.hardware.process import die_with_parent
 from trainer.messages import UserError
+
+
+class TimedLoad:
+    """Adds up what `load` takes on the clock and on the CPU, in memory that the workers share."""
+
+    def __init__(self, load: Callable[[Ticket], Any], workers: int) -> None:
+        self._load = load
+        self._seconds = np.frombuffer(mmap.mmap(-1, 16 * max(1, workers))).reshape(-1, 2)
+
+    def __call__(self, ticket: Ticket) -> Any:
+        start, cpu_start = time.perf_counter(), time.process_time()
+        loaded = self._load(ticket)
+        if worker := get_worker_info():
+            self._seconds[worker.id] += time.perf_counter() - start, time.process_time() - cpu_start
+        return loaded
+
+    def totals(self) -> dict[str, float]:
+        return dict(zip(("load_seconds", "load_cpu_seconds"), self._seconds.sum(0).tolist(), strict=True))
 
 
 def load_tickets(

@@ -22,7 +22,7 @@ def gpu_idle_share(rank: RankRecord) -> float:
 def starved_gpu(run: RunRecord) -> Iterator[Finding]:
     rank = typical(run, gpu_idle_share)
     tally, idle, syncs = rank.tally, gpu_idle_share(rank), rank.facts.syncs
-    replayed = tally.share("graph") > tally.share("forward")
+    replayed = tally.share("graph") > tally.shares()["compute"] / 2
     if idle < (GRAPH_IDLE if replayed else IDLE) or len(rank.facts.devices) > 1:
         return
     if syncs:

@@ -64,6 +64,16 @@ def explain_wait(run: RunRecord, rank: RankRecord) -> Finding | None:
         )
         who = f"With no workers it loads between steps, at {min(1, computing / occupied):.0%} CPU"
     busy = computing + queued > occupied / 2
+    if workers and (loading := tally.count("load_seconds") / tally.wall):
+        # The trainer's own workers time themselves, which tells one that is blocked from one that has nothing to do.
+        busy = tally.count("load_cpu_seconds") / tally.wall + queued > loading / 2
+        if busy and loading < workers / 2 and not periodic:
+            evidence = (
+                f"{waits}, though its workers are loading only {loading / workers:.0%} of theirs: "
+                "handing each batch over is the limit."
+            )
+            fix = "More workers won't help. Put fewer separate tensors in a batch, or use larger batches."
+            return Finding("data_cpu", rank.rank, share, evidence, fix)
     idle = tally.reading("idle_cores")
     evidence = f"{waits}. {who}"
     evidence += "" if busy else ", so the time goes to storage or the network"

@@ -57,11 +57,13 @@ def verdict(run: RunRecord, findings: list[Finding]) -> list[str]:
     if not findings:
         group = max(GROUPS, key=lambda group: mean_share(run, *GROUPS[group]))
         speed = (
-            f", at {rate:.3g} TFLOP/s a rank" + (f" ({share:.0%} of the card's peak)" if share else "") if rate else ""
+            f", at {rate:.3g} TFLOP/s a rank" + (f" ({share:.1%} of the card's peak)" if share else "") if rate else ""
         )
         sentences.append(
             f"No findings. The run is bound by {group}, {mean_share(run, *GROUPS[group]):.0%} of its time{speed}."
         )
+        if (idle := host.gpu_idle_share(rank)) >= host.IDLE:
+            sentences.append(f"That includes {idle:.0%} in which the GPU waits for Python to replay so short a step.")
         sentences.append(f"To go faster: {', or '.join(_next_steps(run))}.")
     busy, active, memory = (rank.tally.reading(name) for name in ("gpu_util", "sm_activity", "gpu_memory_gb"))
     if rank.facts.devices and busy is None:

@@ -19,7 +19,7 @@ from trainer.measure.windows import WindowBuilder
 from trainer.messages import notice
 
 POLL_SECONDS = 0.1
-SHORT_STEP_SECONDS = 2e-3
+SHORT_STEP_SECONDS = 5e-3
 PATIENCE_SECONDS = 10.0  # for other ranks, at the end
 MOST_STEPS_WITH_MEETINGS = 256  # A window carries a row per meeting.
 

@@ -13,6 +13,7 @@ import torch
 Mark = tuple[str, float, Any]  # phase, host time, CUDA event or None
 _INNER = frozenset(("backward", "optimizer", "rest"))
 _WITHIN = _INNER | {"forward", "unsplit"}
+_UNSPLIT = dict.fromkeys(("forward", "backward", "optimizer"), "unsplit")
 _INSTANT = 15e-6  # A batch that came this fast kept nobody waiting.
 
 
@@ -103,9 +104,11 @@ def _spans(marks: list[Mark]) -> list[tuple[str, float]]:
     for following, end, event in marks[1:]:
         spans.append((phase, end - start))
         if event is not None:
-            # The device's time between two events, shared among the phases in between as the host's time was.
+            # The device's time between two events is shared among the phases in between as the host's time was.
+            # That is too rough to tell forward from backward, so those are then reported together.
             scale = anchor.elapsed_time(event) / 1e3 / (end - anchored_at or 1e-9)
-            spans[first:] = [(name, seconds * scale) for name, seconds in spans[first:]]
+            names = _UNSPLIT if len(spans) - first > 1 else {}
+            spans[first:] = [(names.get(name, name), seconds * scale) for name, seconds in spans[first:]]
             anchor, anchored_at, first = event, end, len(spans)
         phase, start = following, end
     return spans

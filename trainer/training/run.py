@@ -155,7 +155,7 @@ def _assemble(
     )
     stack.enter_context(monitor)
     monitor.facts.bad_files, monitor.run.metrics = job.inputs.bad_files, progress.metrics
-    monitor.reporter.counters = lambda: {"prefetch_seconds": feed.busy_seconds}
+    monitor.reporter.counters = feed.counters
 
     step = _build_step(job, monitor)
     rates = LearningRates([stage.update.optimizer for stage in step.stages])
