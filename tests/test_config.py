@@ -1,3 +1,4 @@
+import re
 from pathlib import Path
 
 import pytest
@@ -6,6 +7,8 @@ import yaml
 from tests.running import command, train
 from trainer import UserError
 from trainer.config.compose import load, to_yaml
+from trainer.config.schema import Config
+from trainer.config.typed import spell, walk
 
 
 def test_resnet50_has_torchvisions_published_settings():
@@ -103,3 +106,18 @@ def test_ranks_share_one_default_folder():
     (folder,) = Path("runs/toy").iterdir()
     assert all((folder / name).is_file() for name in ("config.yaml", "summary.json", "checkpoints/best.pt"))
     assert not Path("outputs").exists()
+
+
+def test_the_manual_lists_every_key_with_its_default():
+    manual = (Path(__file__).parents[1] / "docs/configuration.md").read_text()
+    listed = dict(re.findall(r"^\| `([\w.]+)` \| `(.*?)` \|", manual, re.MULTILINE))
+    assert listed == {name: spell(field.default) for name, field in walk(Config)}
+
+
+def test_the_readmes_recipe_learns():
+    readme = (Path(__file__).parents[1] / "README.md").read_text()
+    Path("mine.py").write_text(readme.partition("```python\n")[2].partition("```")[0])
+    losses = [
+        loss for _, loss in train("recipe=mine recipe.width=128 train.epochs=5 optim.lr=0.01").scalars("val/loss")
+    ]
+    assert len(losses) == 5 and losses[-1] < losses[0] / 2

@@ -141,3 +141,19 @@ def test_a_profile_has_traces_and_plain_categories(ranks):
 def test_an_unknown_kernel_goes_by_its_own_name():
     assert category("void my_ns::fancy_scan<float, 4>(float*)") == "my_ns::fancy_scan"
     assert category("sm90_xmma_wgrad_implicit_gemm_bf16") == "convolution"
+
+
+def test_a_forked_worker_leaves_the_timeline_alone():
+    Path("loop.py").write_text("""
+import gc, torch
+from trainer import Monitor
+def collate(samples):
+    monitor.timeline.on_mark = print
+    gc.collect()
+    return torch.tensor(samples)
+with Monitor(run_dir="run") as monitor:
+    for batch in monitor.watch(torch.utils.data.DataLoader(range(8), 2, num_workers=1, collate_fn=collate)):
+        pass
+""")
+    run = Result(spawn([sys.executable, "loop.py"], "log", {}, ".").wait(120), Path("log").read_text(), Path("run"))
+    assert run.summary["steps"] == 4 and "gc" not in run.output.splitlines()

@@ -29,6 +29,8 @@ import toy
 class TimeMajor(toy.Toy):  # a Recipe
     def collate(self, samples):
         return [column.t() for column in super().collate(samples)]
+    def metrics(self, model, batch):
+        return {}
     def loss(self, model, batch):
         return super().loss(model, [column.t() for column in batch])
 """
@@ -58,7 +60,7 @@ class Cramped(toy.Toy):  # a Recipe
 @pytest.mark.parametrize("source", [NESTED, TIME_MAJOR], ids=["nested", "collate"])
 def test_any_batch_structure_survives_accumulation(source):
     Path("mine.py").write_text(source)
-    run = train(f"{SGD} recipe=mine recipe.val_samples=0 train.max_steps=5 train.accumulate=3 data.workers=1")
+    run = train(f"{SGD} recipe=mine recipe.val_samples=22 train.max_steps=5 train.accumulate=3 data.workers=1")
     assert_same_weights(run.checkpoint()["model"], plain_loop(5)[0])
 
 

@@ -84,7 +84,7 @@ def divide(batch: Batch, count: int) -> Batch:
         return batch
     pieces = math.ceil(count / len(batch))
     return [
-        Part(_select(part.data, rows, part.size), rows.stop - rows.start)
+        part if part.size == 1 else Part(_select(part.data, rows, part.size), rows.stop - rows.start)
         for part in batch
         for rows in even_slices(part.size, min(pieces, part.size))
     ]

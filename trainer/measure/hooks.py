@@ -1,6 +1,7 @@
 """Hooks that mark the phases which a loop can't mark itself."""
 
 import gc
+import os
 import threading
 from collections.abc import Callable
 from contextlib import suppress
@@ -98,7 +99,7 @@ class PhaseHooks:
 
 def time_pauses(timeline: Timeline) -> list[Undo]:
     """Mark the garbage collector's passes and torch.compile's work, wherever they interrupt the loop."""
-    thread, interrupted = threading.get_ident(), []
+    process, thread, interrupted = os.getpid(), threading.get_ident(), []
 
     def begin(phase: str) -> None:
         if threading.get_ident() == thread:
@@ -112,6 +113,8 @@ def time_pauses(timeline: Timeline) -> list[Undo]:
             timeline.mark(phase, exact=True)
 
     def on_collection(event: str, info: dict[str, int]) -> None:
+        if os.getpid() != process:  # A forked loader worker inherits the callback, and must not touch CUDA.
+            return
         # The youngest generation's passes are shorter than the two CUDA events that would time them.
         if timeline.phase != "setup" and (info["generation"] or not timeline.on_gpu):
             begin("gc") if event == "start" else end()
