@@ -55,7 +55,7 @@ ON_CPU = [
     Case("shape_churn", f"{ONE} recompile=true shapes=100 depth=4", seconds=4),
     Case("debug_mode", f"{ONE} anomaly=true"),
     Case("debug_mode", f"{ONE} anomaly=true width=32 depth=50"),
-    Case("data_io gc", f"{ONE} load_sleep=70 garbage=40000"),
+    Case("data_io gc", f"{ONE} load_sleep=70 garbage=5000"),
     Case("straggler data_startup", f"{ONE} step_sleep=30 only_rank=1 samples=160 epoch_pause=120", 2, 1, seconds=4),
     Case("float64 data_cpu", f"{ONE} speed.precision=fp64 load_spin=8"),
 ]
