@@ -72,10 +72,10 @@ class Speedups:
             generator.manual_seed(seed)
         with self._compiler.off():
             yield
+            if self._graph and self._python.changes():
+                # The recipe changed something that the capture had frozen. The next step captures again.
+                self._graph, self._draws = None, True
         torch.backends.cudnn.benchmark = benchmark
-        if self._graph and self._python.changes():
-            self._draws = True
-            self._graph = None  # The recipe changed something that the capture had frozen. The next step recaptures.
 
     def _schedule(self) -> Iterator[Runner]:
         """How each step is run, in order."""
