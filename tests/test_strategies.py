@@ -109,3 +109,13 @@ def test_dataparallel_replicas_run_in_bf16():
     train("recipe=toy strategy=dp devices=[0,0] train.batch_size=20 train.max_steps=4 recipe.record=true")
     passes = [line.split() for line in Path("run-seen0").read_text().splitlines()]
     assert [(line[0], len(line) - 1) for line in passes] == [("torch.bfloat16", 10)] * 8
+
+
+def test_no_gloo_thread_is_left_to_abort_the_exit():
+    Path("threads.py").write_text("""
+import atexit, pathlib
+from toy import Toy  # a Recipe
+atexit.register(lambda: print("left:", *(p.read_text() for p in pathlib.Path("/proc/self/task").glob("*/comm"))))
+""")
+    output = train(f"{SGD} recipe=threads train.epochs=1", ranks=2).output
+    assert output.count("left:") == 2 and "gloo" not in output.partition("left:")[2]

@@ -1,5 +1,6 @@
 """The command line."""
 
+import gc
 import itertools
 import os
 import shlex
@@ -66,7 +67,11 @@ def _train_command(arguments: Sequence[str]) -> int:
         if first:
             print(compose.to_yaml(config), end="")
         return 0
-    return train(config, recipe, [*flags, *given.overrides])
+    code = train(config, recipe, [*flags, *given.overrides])
+    # Frees the process groups, which joins gloo's threads. One that wakes while Python exits aborts the process.
+    gc.unfreeze()
+    gc.collect()
+    return code
 
 
 def _multirun(flags: list[str], overrides: list[str]) -> int:

@@ -72,7 +72,7 @@ def join(launch: Launch, strategy: str, device: torch.device) -> Iterator[Group]
     group = Group(launch.rank, launch.world_size, store, dist.new_group(backend="gloo", timeout=TIMEOUT))
     yield group
     # Not in a `finally`: after an error the other ranks may never come.
-    group.largest([0])
+    dist.barrier(group.cpu)
     dist.destroy_process_group()
 
 
