@@ -20,6 +20,8 @@ from trainer.hardware.cpu import read_cpu
 from trainer.outputs.stored import read_records
 
 ROOT = Path(__file__).parents[1]
+HERE = ROOT / "benchmarks"  # Run from here, the trainer finds the benchmarks' own recipes.
+ENV = {"PYTHONPATH": f"{ROOT}:{os.environ.get('PYTHONPATH', '')}", "PYTHONFAULTHANDLER": "1", "OWN_ENVIRONMENT": "1"}
 
 
 def hardware() -> str:
@@ -41,7 +43,7 @@ def run_trainer(
     With `seconds`, the job is stopped that long after its warm-up, so that a long run's defaults can be timed.
     `forked` skips the imports, for when the start-up isn't what is measured.
     """
-    env = {"PYTHONPATH": f"{ROOT}:{os.environ.get('PYTHONPATH', '')}", "PYTHONFAULTHANDLER": "1"} | (env or {})
+    env = ENV | (env or {})
     with tempfile.TemporaryDirectory() as folder:
         (log := Path(folder, "log")).touch()
         arguments, start, warm, stopped = [*overrides, f"run.dir={folder}"], time.perf_counter(), None, False
@@ -65,6 +67,16 @@ def run_trainer(
             raise RuntimeError(f"{' '.join(overrides)} failed:\n{log.read_text()}")
         times = {"process_seconds": time.perf_counter() - start, "seconds_to_full_speed": warm}
         return summary | times | {"output": log.read_text(), "record": read_records(Path(folder))}
+
+
+def run_tool(tool: str, arguments: Sequence[str]) -> dict[str, Any]:
+    """What `scale` or `tune` stores, with "process_seconds" added."""
+    with tempfile.TemporaryDirectory() as folder:
+        start, log = time.perf_counter(), Path(folder, "log")
+        if spawn([sys.executable, "-m", "trainer", tool, *arguments, f"run.dir={folder}"], log, ENV, HERE).wait():
+            raise RuntimeError(f"{tool} failed:\n{log.read_text()}")
+        print(log.read_text(), file=sys.stderr)
+        return json.loads(Path(folder, f"{tool}.json").read_text()) | {"process_seconds": time.perf_counter() - start}
 
 
 class Stopwatch:

@@ -4,8 +4,11 @@ import multiprocessing
 import os
 import subprocess
 import sys
-from collections.abc import Mapping, Sequence
+import time
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+
+import psutil
 
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
 _server = multiprocessing.get_context("forkserver")
@@ -38,6 +41,20 @@ def spawn(command: Sequence[str], log: str | Path, env: Mapping[str, str], cwd: 
 
 def torchrun(ranks: int, launcher: Sequence[str] = ()) -> list[str]:
     return [*TORCHRUN, *(launcher or ["--standalone"]), f"--nproc-per-node={ranks}", "-m", "trainer"]
+
+
+def wait_for(condition: Callable[[], object], seconds: float = 90, pause: float = 0.02) -> None:
+    deadline = time.monotonic() + seconds
+    while not condition():
+        if time.monotonic() > deadline:
+            raise TimeoutError(f"waited {seconds} s in vain")
+        time.sleep(pause)
+
+
+def marked_processes(mark: str) -> list[psutil.Process]:
+    """The live processes that were started with `mark` in their command line, or forked from one."""
+    found = psutil.process_iter(["cmdline", "status"])
+    return [p for p in found if mark in " ".join(p.info["cmdline"] or ()) and p.info["status"] != psutil.STATUS_ZOMBIE]
 
 
 def _main(arguments: Sequence[str], log: str | Path, env: dict[str, str], cwd: str | Path) -> None:

@@ -1,11 +1,13 @@
 #!/usr/bin/env bash
 # Sets up the environment and trains on every GPU of this host, or on the CPU: launch/train.sh recipe=NAME [key=value ...]
+# PROCESSES sets the number of ranks. RESTARTS lets a job that fails resume that many times.
 set -euo pipefail
 # shellcheck source=launch/setup.sh
 source "$(dirname "$0")/setup.sh"
-processes=$(python -c 'import torch; print(torch.cuda.device_count() if torch.cuda.is_available() else 1)')
+processes=$(processes_per_node)
+case "${1:-}" in scale | tune | doctor | report | experiments) exec python -m trainer "$@" ;; esac
 case " $* " in *" strategy=dp "* | *" strategy=single "* | *" devices="*) processes=1 ;; esac
-if [ "$processes" = 1 ]; then
+if [ "$processes" = 1 ] && [ "${RESTARTS:-0}" = 0 ]; then
   exec python -m trainer "$@"
 fi
-exec torchrun --standalone --nproc-per-node="$processes" -m trainer "$@"
+exec torchrun --standalone --max-restarts="${RESTARTS:-0}" --nproc-per-node="$processes" -m trainer "$@"

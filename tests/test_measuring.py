@@ -9,8 +9,8 @@ import torch
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
-from benchmarks.starting import TORCHRUN, spawn
-from tests.running import Result, train, wait_for
+from benchmarks.starting import TORCHRUN, spawn, wait_for
+from tests.running import Result, train
 from trainer.measure.collect import split_meetings
 from trainer.measure.gpu_readings import GpuReader
 from trainer.measure.probes import FlopCounter

@@ -7,9 +7,9 @@ import markdown
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from benchmarks.starting import Forked
+from benchmarks.starting import Forked, wait_for
 from tests.records import cluster, rank, run
-from tests.running import command, train, wait_for
+from tests.running import command, train
 from trainer.measure.records import Window
 from trainer.outputs import html
 from trainer.outputs.board import Board

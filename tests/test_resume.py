@@ -4,8 +4,9 @@ from pathlib import Path
 import pytest
 import torch
 
+from benchmarks.starting import wait_for
 from tests.reference import SGD, plain_loop
-from tests.running import assert_same_weights, start, train, wait_for
+from tests.running import assert_same_weights, start, train
 
 NOISY = (
     f"{SGD} optim.name=adam optim.lr=0.01 recipe.noise=0.3 recipe.dropout=0.2 recipe.batchnorm=true log.every_steps=1"

@@ -10,7 +10,13 @@ def with_overrides(overrides: Sequence[str], changes: Sequence[str]) -> list[str
     return [given for given in overrides if given.partition("=")[0].lstrip("+") not in changed] + list(changes)
 
 
-def command_line(overrides: Sequence[str], processes: int | str = 1) -> str:
+def without(overrides: Sequence[str], *prefixes: str) -> list[str]:
+    return [given for given in overrides if not given.lstrip("+").startswith(prefixes)]
+
+
+def command_line(overrides: Sequence[str], processes: int | str = 1, nodes: int = 1) -> str:
     """Without run.dir, which would resume the old run instead of starting a new one."""
     launcher = "torchrun" if processes == 1 else f"torchrun --nproc-per-node={processes}"
-    return f"{launcher} -m trainer {shlex.join(o for o in overrides if not o.lstrip('+').startswith('run.dir='))}"
+    if nodes > 1:
+        launcher += f" --nnodes={nodes} --rdzv-backend=c10d --rdzv-endpoint=FIRST_NODE"
+    return f"{launcher} -m trainer {shlex.join(without(overrides, 'run.dir='))}"

@@ -5,7 +5,9 @@ import re
 import sys
 import time
 import traceback
+from contextlib import suppress
 
+import psutil
 import torch
 
 from trainer.hardware.launch import attempt_folder
@@ -32,11 +34,18 @@ OUT_OF_MEMORY = (
 LOST_PEER = r"Connection (closed|reset) by peer|Broken pipe|remote process exited|Read error|Failed to (recv|send)"
 
 
+class FailedElsewhere(UserError):
+    """Another rank's failure, as that rank told it."""
+
+
+def is_lost_peer(error: BaseException) -> bool:
+    return _in_job() and isinstance(error, RuntimeError) and bool(re.search(LOST_PEER, str(error)))
+
+
 def report(error: BaseException) -> int:
     """Returns the exit code."""
-    in_job = os.environ.get("WORLD_SIZE", "1") != "1"
-    lost_peer = in_job and isinstance(error, RuntimeError) and re.search(LOST_PEER, str(error))
-    if lost_peer:
+    in_job, lost_peer = _in_job(), is_lost_peer(error)
+    if lost_peer or isinstance(error, FailedElsewhere):
         time.sleep(1)  # An effect, not a cause: give the rank that failed the first word.
     if not first_to_speak():
         return 1
@@ -44,7 +53,7 @@ def report(error: BaseException) -> int:
     if isinstance(error, UserError):
         text = f"error: {error}"
     elif lost_peer:
-        text = f"error: rank {os.environ['RANK']} lost contact with another rank. The cause is in that rank's output."
+        text = f"error: rank {os.environ['RANK']} lost contact with another rank, which was killed or cut off."
     elif cure := _cure(error):
         text = f"error{rank}: {type(error).__name__}: {str(error).strip().splitlines()[-1][:300]}\n{cure}"
     else:
@@ -65,6 +74,17 @@ def first_to_speak() -> bool:
     except OSError:
         pass
     return True
+
+
+def is_sibling(pid: int) -> bool:
+    """Whether the same torchrun started that process."""
+    with suppress(psutil.Error):
+        return psutil.Process(pid).ppid() == os.getppid()
+    return False
+
+
+def _in_job() -> bool:
+    return os.environ.get("WORLD_SIZE", "1") != "1"
 
 
 def _cure(error: BaseException) -> str | None:

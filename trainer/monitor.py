@@ -182,6 +182,11 @@ class Monitor:
         """Leave this step and the next `steps` out of the figures, after a one-time cost such as a compile."""
         self._warm_from = max(self._warm_from, self.step + 1 + steps)
 
+    @property
+    def is_warming_up(self) -> bool:
+        """Whether the next step is still left out of the figures."""
+        return self.step < self._warm_from
+
     def restart_step(self) -> None:
         """The current step is being tried again from its start."""
         self.extend_warmup(0)
@@ -226,7 +231,7 @@ class Monitor:
             # On a step of a millisecond the hooks that split compute would cost more than the split is worth.
             self._opening = "unsplit" if self.timeline.light else "forward"
             self._phase_hooks.split(not self.timeline.light)
-        warmup = self.step < self._warm_from
+        warmup = self.is_warming_up
         if self.step <= self._warm_from or new_shape or self.step % 64 == 0:
             refresh_switches(self.facts)
         self.step += 1

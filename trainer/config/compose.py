@@ -26,11 +26,13 @@ PATH_KEYS = ("data.path", "run.dir")
 ALTERNATIVES = {"train.batch_per_device": "train.batch_size", "train.max_steps": "train.epochs"}
 
 
-def load(overrides: Sequence[str], file: Path | None = None) -> tuple[Config, type[Recipe]]:
-    """The config and the recipe class for a command line."""
+def load(
+    overrides: Sequence[str], file: Path | dict[str, Any] | None = None, fallback: str | None = None
+) -> tuple[Config, type[Recipe]]:
+    """The config and the recipe class for a command line. `file` may be given as its content."""
     given = dict(map(split_override, overrides))
-    from_file, groups = _read_file(file)
-    name = given.pop("recipe", None) or from_file.get("recipe", {}).get("name")
+    from_file, groups = (file, []) if isinstance(file, dict) else _read_file(file)
+    name = given.pop("recipe", None) or from_file.get("recipe", {}).get("name") or fallback
     name = _checked_recipe_name(name)
 
     module = _compose(name, {}, {}, [])["recipe"].get("module", name)
@@ -47,6 +49,8 @@ def load(overrides: Sequence[str], file: Path | None = None) -> tuple[Config, ty
     if config.data.path is None:
         demo = recipe.demo(torch.cuda.device_count() > 0)
         config = replace(config, {key: value for key, value in demo.items() if key not in chosen})
+    if config.trial.what_if != "none" and not config.trial.seconds:
+        raise UserError(f"trial.what_if={config.trial.what_if} would spoil a real run. Add trial.seconds=4.")
     added = {key.lstrip("+").removeprefix("recipe.") for key in given if key.startswith("+")}
     config = dataclasses.replace(config, recipe=_checked_options(config.recipe, options, added) | {"name": name})
     return _settle_alternatives(config, chosen), recipe
@@ -74,6 +78,18 @@ def split_override(override: str) -> tuple[str, str]:
     if not equals:
         raise UserError(f"'{override}' isn't an override. Write key=value, such as recipe=resnet50 or optim.lr=0.1.")
     return key, value
+
+
+def alternatives(override: str) -> list[str]:
+    """key=a,b as [key=a, key=b]."""
+    key, _ = split_override(override)
+    try:
+        parsed = OverridesParser.create().parse_override(override)
+        return (
+            [f"{key}={value}" for value in parsed.sweep_string_iterator()] if parsed.is_sweep_override() else [override]
+        )
+    except HydraException:
+        return [override]
 
 
 def _checked_recipe_name(name: str | None) -> str:

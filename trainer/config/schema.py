@@ -79,6 +79,37 @@ class RunConfig:
 
 
 @dataclass(frozen=True)
+class WatchdogConfig:
+    seconds: float | None = key(600.0, "end the job when no rank has moved for this long; null never does", 2)
+    slow_seconds: float = key(3600.0, "the limit during set-up, the first step, a compile or a checkpoint", 2)
+
+
+@dataclass(frozen=True)
+class TrialConfig:
+    seconds: float | None = key(None, "only measure, for this long after the warm-up; scale and tune use 4", 0.3)
+    what_if: Literal["none", "repeated_batch", "loader_alone", "no_exchange"] = key(
+        "none", "the part of the work that a trial leaves out"
+    )
+
+
+@dataclass(frozen=True)
+class ScaleConfig:
+    world_sizes: Auto | tuple[int, ...] = key("auto", "device counts to measure; auto is 1, 2, 4 ... all", 1)
+    batch: Auto | Literal["global", "per_device", "both"] = key("auto", "the batch that stays fixed; auto as in train")
+    repeats: int = key(3, "trials at each point", 1)
+    what_if: bool = key(True, "check the ledger with trials that leave out one part of the work")
+    link_gbps: float | None = key(None, "also project onto a link of this many Gbit/s, as doctor measures it", 1e-3)
+    budget_seconds: float = key(900.0, "the most time that scale takes", 1)
+
+
+@dataclass(frozen=True)
+class TuneConfig:
+    world_size: Auto | int = key("auto", "ranks to tune for; auto is one per GPU, or one on a CPU", 1)
+    also: tuple[Literal["precision", "batch_size"], ...] = key((), "also try these, which change training results")
+    budget_seconds: float = key(300.0, "the most time that tune takes", 1)
+
+
+@dataclass(frozen=True)
 class Config:
     recipe: dict[str, Any] = field(default_factory=dict)
     strategy: Auto | Literal["single", "dp", "ddp"] = key("auto", "auto is ddp under several processes, else single")
@@ -92,3 +123,7 @@ class Config:
     checkpoint: CheckpointConfig = CheckpointConfig()
     log: LogConfig = LogConfig()
     run: RunConfig = RunConfig()
+    watchdog: WatchdogConfig = WatchdogConfig()
+    trial: TrialConfig = TrialConfig()
+    scale: ScaleConfig = ScaleConfig()
+    tune: TuneConfig = TuneConfig()

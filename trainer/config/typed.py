@@ -51,6 +51,8 @@ def describe(annotation: Any) -> str:
         origin = typing.get_origin(choice)
         if origin is Literal:
             parts += [str(word) for word in typing.get_args(choice)]
+        elif origin is tuple and typing.get_origin(item := typing.get_args(choice)[0]) is Literal:
+            parts.append(f"a list of {describe(item)}")
         else:
             parts.append("a list" if origin in (tuple, list) else _NAMES.get(choice, "any value"))
     return ", ".join(parts)
@@ -91,7 +93,7 @@ def _as(value: Any, kind: Any, key: str) -> Any:
         if value in arguments:
             return value
     elif origin in (tuple, list):
-        single = number or (isinstance(value, str) and arguments[:1] == (str,))
+        single = number or (isinstance(value, str) and arguments[:1] and _is_text(arguments[0]))
         if isinstance(value, list | tuple) or single:
             inner = arguments[0] if len(set(arguments) - {...}) == 1 else Any
             return origin(convert(item, inner, key) for item in ([value] if single else value))
@@ -102,6 +104,10 @@ def _as(value: Any, kind: Any, key: str) -> Any:
     elif type(value) is kind and kind is not float:
         return value
     raise TypeError
+
+
+def _is_text(kind: Any) -> bool:
+    return kind is str or typing.get_origin(kind) is Literal
 
 
 def _check_range(value: Any, limits: Mapping[str, Any], key: str) -> None:

@@ -8,7 +8,7 @@ from torch.utils.data import Dataset
 
 from trainer.data.batches import Batch
 from trainer.data.order import Order
-from trainer.data.prefetch import Prefetcher
+from trainer.data.prefetch import AHEAD, Prefetcher
 from trainer.data.resident import index_batches
 from trainer.data.sources import Assembly, SampleSource, Source, read_stream
 from trainer.data.workers import TimedLoad, load_stream, load_tickets
@@ -22,6 +22,7 @@ class Feed:
         self, dataset: Dataset[Any], kind: str, assembly: Assembly, order: Order, plan: Plan, source: Source | None
     ) -> None:
         self.num_workers = workers = 0 if kind == "tensors" else plan.cores.workers.value
+        self.read_ahead = workers and workers * plan.prefetch.value + AHEAD
         self.agree: Callable[[bool], bool] | None = None  # whether every rank has a batch, for streams
         self._timed: TimedLoad | None = None
         self._batches: Iterator[Batch | None]

@@ -1,6 +1,7 @@
 """Runs the loading half in worker processes that last for the whole run."""
 
 import mmap
+import multiprocessing.util
 import os
 import signal
 import time
@@ -82,7 +83,16 @@ def _start(dataset: Dataset[Any], workers: int, prefetch: int, **options: Any) -
         generator=torch.Generator(),
         **options,
     )
-    return _raise_errors(iter(loader))
+    batches: Any = iter(loader)
+    # At exit multiprocessing sends SIGTERM, which these workers ignore, and then waits for them.
+    multiprocessing.util.Finalize(None, _kill, [batches._workers], exitpriority=0)
+    return _raise_errors(batches)
+
+
+def _kill(workers: list[multiprocessing.Process]) -> None:
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # torch would report them as crashed.
+    for worker in workers:
+        worker.kill()
 
 
 class _Loader(DataLoader[Any]):
@@ -104,8 +114,9 @@ def _share(loaded: Any) -> Any:
 
 
 def _prepare_worker(_: int) -> None:
-    # torchrun and the terminal signal a whole process group, and the rank needs its workers until it has saved.
+    # The rank needs its workers until it has saved. torchrun signals a whole process group, and Slurm every process.
     os.setpgid(0, 0)
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda *_: None)  # SIG_IGN would be inherited by programs that the data set starts.
     die_with_parent()
     limit_threads(1)

@@ -4,7 +4,7 @@ import math
 import statistics
 from collections.abc import Iterator
 
-from trainer.commands import command_line
+from trainer.commands import command_line, without
 from trainer.diagnose.finding import NOTABLE, Finding, gain_from_saving, mean_share, named, step_ms
 from trainer.diagnose.host import gpu_idle_share
 from trainer.diagnose.loading import explain_wait
@@ -120,4 +120,4 @@ def gpu_unused(run: RunRecord) -> Iterator[Finding]:
 def _ddp_command(run: RunRecord, processes: int | str) -> str:
     if not run.facts.config:
         return f"wrap the model in DistributedDataParallel, and start it with torchrun --nproc-per-node={processes}"
-    return command_line([o for o in run.facts.overrides if not o.startswith(("strategy=", "devices="))], processes)
+    return command_line(without(run.facts.overrides, "strategy=", "devices="), processes)

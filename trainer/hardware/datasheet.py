@@ -1,7 +1,9 @@
-"""NVIDIA's published peaks, dense and in TFLOP/s. A card that isn't listed gets no percentage."""
+"""NVIDIA's published peaks: dense TFLOP/s, and memory bandwidth. A card that isn't listed gets no percentage."""
 
 import re
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
+
+T = TypeVar("T")
 
 
 class Peaks(NamedTuple):
@@ -34,5 +36,33 @@ _CARDS = {
 }
 
 
+_MEMORY_GBS = {
+    r"H200|H200 NVL": 4800,
+    r"H100 NVL": 3900,
+    r"H100 80GB HBM3": 3350,
+    r"H100 PCIe": 2000,
+    r"A100-SXM4-80GB": 2039,
+    r"A100 80GB PCIe|A100-PCIE-80GB": 1935,
+    r"A100-(SXM4|PCIE)-40GB": 1555,
+    r"GeForce RTX 4090": 1008,
+    r"GeForce RTX 3090": 936,
+    r"V100-(SXM2|PCIE)-(16|32)GB": 900,
+    r"L40S": 864,
+    r"RTX A[56]000": 768,
+    r"A40": 696,
+    r"A10": 600,
+    r"L4|T4": 300,
+}
+
+
 def peaks(name: str) -> Peaks | None:
-    return next((card for pattern, card in _CARDS.items() if re.fullmatch(f"(NVIDIA |Tesla )?({pattern})", name)), None)
+    return _look_up(_CARDS, name)
+
+
+def memory_bandwidth(name: str) -> float | None:
+    """In GB/s."""
+    return _look_up(_MEMORY_GBS, name)
+
+
+def _look_up(table: dict[str, T], name: str) -> T | None:
+    return next((row for pattern, row in table.items() if re.fullmatch(f"(NVIDIA |Tesla )?({pattern})", name)), None)

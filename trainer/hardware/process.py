@@ -1,4 +1,4 @@
-"""Switches of the process itself, which Python doesn't offer."""
+"""Switches of the process itself, which Python doesn't offer. It imports nothing slow."""
 
 import ctypes
 import platform

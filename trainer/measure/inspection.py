@@ -36,6 +36,7 @@ class Inspector:
             def keep() -> None:
                 self._facts.flops_per_sample = {dtype: flops / samples for dtype, flops in counter.flops.items()}
                 self._facts.convolutions = counter.convolutions
+                self._facts.buckets = counter.buckets(self._run.config.get("speed.bucket_mb", 25) * 2**20)
 
             probes.callback(keep)
         elif steps_done == SYNC_STEP and self._facts.devices:

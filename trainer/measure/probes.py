@@ -27,9 +27,22 @@ class FlopCounter(TorchDispatchMode):
         super().__init__()
         self.flops: Counter[str] = Counter()
         self.convolutions = False
+        self._gradients: dict[int, tuple[int, int]] = {}  # by parameter: FLOPs until its gradient, and its bytes
+
+    def buckets(self, capacity: float) -> list[list[float]]:
+        """For RankFacts. FLOPs are the clock, since a first step's times mislead."""
+        buckets: list[list[float]] = []
+        ready = sorted(self._gradients.values(), key=lambda gradient: gradient[0])
+        for flops, size in ready:
+            held = buckets.pop()[0] if buckets and buckets[-1][0] < capacity else 0
+            buckets.append([held + size, round(1 - flops / ready[-1][0], 4) if ready[-1][0] else 0.0])
+        return buckets
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
+        # Not with hooks on the parameters: once removed, those still take the GIL in every backward pass.
+        if isinstance(parameter := getattr(torch._C._current_autograd_node(), "variable", None), torch.nn.Parameter):
+            self._gradients[id(parameter)] = self.flops.total(), parameter.numel() * parameter.element_size()
         operator = getattr(func, "overloadpacket", None)
         if operator is torch.ops.aten.convolution_backward:
             # torch's formula ignores groups here. Each gradient costs what the forward pass did.

@@ -22,7 +22,16 @@ def new_run_folder(name: str) -> Path:
     raise AssertionError
 
 
-def make_folder(folder: Path) -> Path:
+def tool_folder(given: str | None, name: str) -> Path:
+    """The folder for what scale, tune or doctor writes."""
+    folder = make_folder(given) if given else new_run_folder(name)
+    if (folder / "records.json").exists() or (folder / "checkpoints").exists():
+        raise UserError(f"{folder} holds a training run, whose reports would be replaced. Use a new run.dir.")
+    return folder
+
+
+def make_folder(path: str | Path) -> Path:
+    folder = Path(path).expanduser()
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:

@@ -18,7 +18,7 @@ tr + tr { border-top: 1px solid #e6e9ee } .text { text-align: left; overflow-wra
 .rank { display: flex; margin-bottom: 1px; font-size: 12px } .rank b { width: 70px; font-weight: 400; flex: none }
 .rank span { color: white; text-align: center; overflow: hidden; flex-basis: 0 }
 .key { display: inline-block; width: .8em; height: .8em; margin: 0 .3em 0 1em }
-svg { width: 440px; max-width: 100%; font-size: 11px } svg text { fill: #5b6675 }
+svg { vertical-align: top; width: 440px; max-width: 100%; font-size: 11px } svg text { fill: #5b6675 }
 """
 
 

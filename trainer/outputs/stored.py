@@ -3,6 +3,8 @@
 import dataclasses
 import json
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -23,13 +25,20 @@ def read_records(folder: Path) -> RunRecord:
         inside = sorted(folder.glob("*/records.json")) or sorted(folder.glob("*/*/records.json"))
         hint = f"Did you mean {inside[-1].parent}?" if inside else "Give the folder that the run printed at its start."
         raise UserError(f"{folder} isn't a run folder: it has no records.json. {hint}")
-    try:
-        stored = json.loads(path.read_bytes())
-        if (version := stored.pop("format")) > FORMAT:
-            raise UserError(f"{path} has format {version}, and this release reads up to {FORMAT}. Upgrade the trainer.")
+    with opening(path, FORMAT) as stored:
         metrics = {name: math.nan if value is None else value for name, value in stored["metrics"].items()}
         ranks = list(map(_rank, stored["ranks"]))
         return RunRecord(**stored | {"facts": RunFacts(**stored["facts"]), "ranks": ranks, "metrics": metrics})
+
+
+@contextmanager
+def opening(path: Path, newest: int) -> Iterator[Any]:
+    """Yields a JSON file's content without its format. What goes wrong within is put down to the file."""
+    try:
+        stored = json.loads(path.read_bytes())
+        if (version := stored.pop("format")) > newest:
+            raise UserError(f"{path} has format {version}, and this release reads up to {newest}. Upgrade the trainer.")
+        yield stored
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
         raise UserError(f"{path} is damaged ({error}). Restore it from a copy, or run the job again.") from None
 

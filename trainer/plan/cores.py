@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 
 from trainer.config.schema import Config
+from trainer.hardware.cpu import Cpu
+from trainer.hardware.gpu import Gpu
 from trainer.plan.facts import BY_USER, Machine, Setting, Workload, choose
 
 MOST_WORKERS = 32
@@ -47,6 +49,21 @@ def budget_cores(config: Config, machine: Machine, devices: tuple[int, ...], wor
     else:
         threads = choose(config.speed.threads, left, origin + (", less the workers" if workers.value else ""))
     return CoreBudget(share, local, numa, workers, threads)
+
+
+def share_host(cpu: Cpu, gpus: tuple[Gpu, ...], jobs: int) -> list[tuple[int, ...]]:
+    """The cores of each job that runs at once: one per GPU, next to it where there are enough."""
+    usable = cpu.usable()[0]
+    count = min(jobs, len(gpus) or usable)
+    homes = [-1 if gpu.numa_node is None else gpu.numa_node for gpu in gpus[:count]] or [-1] * count
+    pools = {home: sorted(set(cpu.allowed) & set(cpu.numa.get(home, ()))) for home in homes}
+    if not all(len(pools[home]) >= homes.count(home) * max(1, usable // count) for home in homes):
+        homes, pools = [0] * count, {0: list(cpu.allowed)}
+    shares = []
+    for job, home in enumerate(homes):
+        pool, place = pools[home], homes[:job].count(home)
+        shares.append(tuple(pool[place % len(pool) :: homes.count(home)][: max(1, usable // count)]))
+    return shares
 
 
 def _numa_cores(

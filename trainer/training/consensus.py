@@ -51,10 +51,21 @@ class Consensus:
     def __init__(self, group: Group, mark: Callable[[str], None]) -> None:
         self._group, self._mark = group, mark
         self._steps_apart, self._countdown, self._met_at = 1, 1, perf_counter()
+        self._listened_at = self._met_at
 
     def is_due(self) -> bool:
         self._countdown -= 1
         return self._countdown <= 0
+
+    def hears_signal(self, own: int) -> bool:
+        """Whether some rank got a signal. For validation, in which ranks don't meet until the end."""
+        store = self._group.store if self._group.size > 1 else None
+        if store and own:
+            store.set("signal", "")
+        elif store and perf_counter() - self._listened_at > MEETING_SECONDS:
+            self._listened_at = perf_counter()
+            return store.check(["signal"])
+        return bool(own)
 
     def meet(self, own: Wishes) -> Wishes:
         self._mark("sync" if self._group.size > 1 else "rest")

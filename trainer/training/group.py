@@ -59,12 +59,7 @@ def join(launch: Launch, strategy: str, device: torch.device) -> Iterator[Group]
     if strategy != "ddp":
         yield Group()
         return
-    store: dist.Store = dist.HashStore()
-    if launch.world_size > 1:
-        shared, _, _ = next(dist.rendezvous("env://"))
-        store = dist.PrefixStore(_agree_on_attempt(shared, launch), shared)
-    if launch.world_size > launch.local_size and (interface := _interface_to(os.environ["MASTER_ADDR"])):
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+    store = open_store(launch) if launch.world_size > 1 else dist.HashStore()
     on_gpu = device.type == "cuda"
     dist.init_process_group(
         "nccl" if on_gpu else "gloo", store=store, rank=launch.rank, world_size=launch.world_size, timeout=TIMEOUT
@@ -74,6 +69,14 @@ def join(launch: Launch, strategy: str, device: torch.device) -> Iterator[Group]
     # Not in a `finally`: after an error the other ranks may never come.
     dist.barrier(group.cpu)
     dist.destroy_process_group()
+
+
+def open_store(launch: Launch) -> dist.Store:
+    """This attempt's part of torchrun's store. Also points gloo at the network that the store is on."""
+    shared, _, _ = next(dist.rendezvous("env://"))
+    if launch.world_size > launch.local_size and (interface := _interface_to(os.environ["MASTER_ADDR"])):
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+    return dist.PrefixStore(_agree_on_attempt(shared, launch), shared)
 
 
 def _agree_on_attempt(store: dist.Store, launch: Launch) -> str:

@@ -51,14 +51,16 @@ class Inputs:
         return Workload(kind, samples, size, convolution_dimensions(model), is_float64(model), engine, problem, free)
 
     def training_feed(self, plan: Plan, progress: Progress) -> Feed:
-        total = plan.batching.total_steps
-        order = dataclasses.replace(
-            self._order(plan.batching.batch_size.value),
-            first_epoch=progress.epoch,
-            first_position=progress.position,
-            epochs=self._recipe.config.train.epochs,
-            steps=total and max(0, total - progress.step),
-        )
+        config, total = self._recipe.config, plan.batching.total_steps
+        order = self._order(plan.batching.batch_size.value)
+        if not config.trial.seconds:  # A trial ends by the clock, however short the run is.
+            order = dataclasses.replace(
+                order,
+                first_epoch=progress.epoch,
+                first_position=progress.position,
+                epochs=config.train.epochs,
+                steps=total and max(0, total - progress.step),
+            )
         feed = self._feed(self.train, order, plan)
         if self.kind == "stream" and self._group.size > 1:
             feed.agree = lambda has_batch: not self._group.largest([not has_batch])[0]

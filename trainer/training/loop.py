@@ -1,13 +1,13 @@
 """The training loop."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from time import monotonic
 
 import torch
 
 from trainer.data.batches import Batch
-from trainer.data.feed import Feed
 from trainer.messages import UserError
 from trainer.monitor import Monitor
 from trainer.optim import LearningRates, lr_factor
@@ -32,11 +32,14 @@ class Loop:
     state: TrainingState
     speedups: Speedups
     rates: LearningRates
-    feed: Feed
+    feed: Iterable[Batch]
+    last_step: float
+    last_epoch: float
     validation: Validation | None
     writer: CheckpointWriter | None  # rank 0's
     monitor: Monitor
     group: Group
+    consensus: Consensus
     stop: StopRequest
     _saved_at: float = field(default_factory=monotonic)
     _drawn_at: float = -math.inf
@@ -44,9 +47,8 @@ class Loop:
     def run(self) -> int:
         """Train to the end or to a signal. Returns the signal's number, or 0."""
         progress, train = self.state.progress, self.recipe.config.train
-        consensus = Consensus(self.group, self.monitor.timeline.mark)
-        while self._train_epoch(consensus):
-            last = self._out_of_steps() or progress.epoch + 1 >= (train.epochs or math.inf)
+        while self._train_epoch():
+            last = self._out_of_steps() or progress.epoch + 1 >= self.last_epoch
             due = train.validate_every and (last or (progress.epoch + 1) % train.validate_every == 0)
             if due and not self._validate():
                 break
@@ -57,7 +59,7 @@ class Loop:
             progress.epoch, progress.position = progress.epoch + 1, 0
         return self._wind_up()
 
-    def _train_epoch(self, consensus: Consensus) -> bool:
+    def _train_epoch(self) -> bool:
         """False if the run has to stop."""
         config, batching, progress = self.recipe.config, self.plan.batching, self.state.progress
         if self._out_of_steps():
@@ -70,8 +72,8 @@ class Loop:
             progress.step, progress.position = progress.step + 1, progress.position + 1
 
             save = bool(config.checkpoint.every_steps) and progress.step % (config.checkpoint.every_steps or 1) == 0
-            if consensus.is_due() or (self.stop.signal and self.group.size == 1):
-                wishes = consensus.meet(self._wishes())
+            if self.consensus.is_due() or (self.stop.signal and self.group.size == 1):
+                wishes = self.consensus.meet(self._wishes())
                 if wishes.signal or wishes.diverged:
                     return False
                 self.speedups.accumulate_at_least(wishes.accumulate, "memory ran out on another rank")
@@ -124,7 +126,8 @@ class Loop:
         if not steps:
             self._save(*["best.pt"] * (progress.finished and progress.best_score is None), "last.pt")
         if writer:
-            writer.wait()
+            with self.monitor.phase("checkpoint"):
+                writer.wait()
         spoilt, failure = self.group.broadcast((writer.non_finite, writer.failure) if writer else (None, None))
         if steps or spoilt:
             what = f"the loss wasn't finite at step {min(steps)}" if steps else spoilt
@@ -148,10 +151,10 @@ class Loop:
 
     def _is_interrupted(self) -> bool:
         self.monitor.timeline.beat()
-        return bool(self.stop.signal)
+        return self.consensus.hears_signal(self.stop.signal)
 
     def _out_of_steps(self) -> bool:
-        return self.state.progress.step >= (self.plan.batching.total_steps or math.inf)
+        return self.state.progress.step >= self.last_step
 
 
 def _samples(batch: Batch) -> int:

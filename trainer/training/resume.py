@@ -1,36 +1,57 @@
 """Claims the run folder, and decides whether and from where a run goes on."""
 
 import fcntl
+import socket
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from trainer.config.schema import Config
 from trainer.config.typed import flatten, spell
-from trainer.hardware.launch import attempt_folder
+from trainer.hardware.cpu import read_text
+from trainer.hardware.launch import attempt_folder, read_launch
 from trainer.messages import UserError, notice
 from trainer.outputs.folder import make_folder, new_run_folder
 from trainer.training.checkpoints import DamagedCheckpoint, load_checkpoint, load_newest
+from trainer.training.group import Group
 
 LOCK_PATIENCE_SECONDS = 2.0  # A killed job's ranks take a moment to die.
 # Each of these would make the saved position or optimizer state mean something else.
 FIXED_KEYS = ("seed", "optim.name")
 
 
-def choose_folder(config: Config) -> Path:
-    """run.dir, or a new folder that stays the same when torchrun restarts the job."""
-    if config.run.dir:
-        return make_folder(Path(config.run.dir).expanduser())
-    attempt = attempt_folder()
-    memo = attempt.parent / "run-folder" if attempt else None
-    if memo and memo.exists():
-        return Path(memo.read_text())
-    folder = new_run_folder(config.recipe["name"])
+def open_folder(config: Config, group: Group, stack: ExitStack) -> tuple[Path, dict[str, Any] | None]:
+    """The run folder and the checkpoint to go on from. Only rank 0 writes there, so nodes need no shared files."""
+    attempt, is_first = attempt_folder(), read_launch().local_rank == 0
+    memo = attempt.parent / "run-folder" if attempt and is_first else None  # It outlives torchrun's restarts.
+    given = config.run.dir or next(filter(None, group.gather(memo and read_text(memo))), None)
+    folder = None
+    if group.rank == 0:
+        folder = make_folder(given) if given else new_run_folder(config.recipe["name"])
+        stack.enter_context(claim(folder))
+    folder, first_listing = group.broadcast((folder, folder and _listing(folder)))
+    assert folder
     if memo:
         memo.write_text(str(folder))
-    return folder
+
+    # torchrun may number the nodes differently at each start, so any of them may hold the newest.
+    looks = group.rank == 0 or (is_first and _listing(folder) != first_listing)
+    found = find_checkpoint(folder, config) if looks else None
+    steps = group.gather(found["step"] if found else -1)
+    holder = steps.index(max(steps))
+    if found and holder:
+        found["file"] += f" on {socket.gethostname()}"
+    checkpoint = group.broadcast(found, holder)
+    if checkpoint and config.trial.seconds:
+        raise UserError(f"{folder} holds a run, whose reports a trial would replace. Use a new run.dir.")
+    return folder, checkpoint
+
+
+def _listing(folder: Path) -> list[tuple[str, int, int]]:
+    """Tells a shared folder from a node's own, without reading the files."""
+    return sorted((path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in folder.glob("checkpoints/*.pt"))
 
 
 @contextmanager
@@ -91,7 +112,9 @@ def changed_settings(checkpoint: dict[str, Any], identity: dict[str, Any]) -> li
             refusals.append(f"The data's '{name}' differ from the checkpoint's. Restore data.path")
     if refusals:
         raise UserError(f"This run can't be resumed. {refusals[0]}, or use a new run.dir.")
-    keys = [key for key in now if key != "run.dir" and before.get(key, now[key]) != now[key]]
+    keys = [
+        key for key in now if not key.startswith(("run.", "scale.", "tune.")) and before.get(key, now[key]) != now[key]
+    ]
     return [f"{key}={spell(now[key])} (was {spell(before[key])})" for key in keys]
 
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import math
 from collections.abc import Sequence
 from contextlib import ExitStack, closing, suppress
 from pathlib import Path
@@ -30,7 +31,7 @@ from trainer.plan.whole import Plan, make_plan
 from trainer.recipe import Recipe
 from trainer.training import resume
 from trainer.training.checkpoints import CheckpointWriter, remove_partial_files
-from trainer.training.consensus import catching_signals
+from trainer.training.consensus import Consensus, catching_signals
 from trainer.training.ema import MovingAverage
 from trainer.training.group import Group, join
 from trainer.training.inputs import Inputs, validations_left
@@ -41,7 +42,9 @@ from trainer.training.speedups import Speedups
 from trainer.training.state import Progress, TrainingState, progress_of
 from trainer.training.step import Stage, Step
 from trainer.training.strategies import DataParallel, Distributed, Single
+from trainer.training.trial import TrialFeed
 from trainer.training.validation import Validation
+from trainer.training.watchdog import Watchdog
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,6 +59,7 @@ class Job:
     inputs: Inputs
     model: nn.Module
     identity: dict[str, Any]
+    watchdog: Watchdog
 
 
 def prepare(config: Config, recipe_class: type[Recipe], stack: ExitStack) -> Job:
@@ -64,7 +68,9 @@ def prepare(config: Config, recipe_class: type[Recipe], stack: ExitStack) -> Job
     device = torch.device("cuda", placement.devices[0]) if placement.devices else torch.device("cpu")
     if placement.devices:
         torch.cuda.set_device(device)
+    watchdog = stack.enter_context(Watchdog(config.watchdog, machine.launch))
     group = stack.enter_context(join(machine.launch, placement.strategy.value, device))
+    watchdog.connect(group.store)
 
     _seed(config.seed)
     recipe = recipe_class.from_config(config)
@@ -85,14 +91,14 @@ def prepare(config: Config, recipe_class: type[Recipe], stack: ExitStack) -> Job
     group.copy_from_first([*model.parameters(), *model.buffers()])
     identity = {"config": as_dict(config), "metadata": _plain(recipe.metadata())}
     identity |= {"batch_size": plan.batching.batch_size.value, "samples": work.samples}  # type: ignore[dict-item]
-    return Job(recipe, machine, plan, group, device, inputs, model, identity)
+    return Job(recipe, machine, plan, group, device, inputs, model, identity, watchdog)
 
 
 def train(config: Config, recipe_class: type[Recipe], overrides: Sequence[str] = ()) -> int:
     """Run to the end or to a signal. Returns the process's exit code."""
     with ExitStack() as stack:
         job = prepare(config, recipe_class, stack)
-        folder, checkpoint = _open_folder(job, stack)
+        folder, checkpoint = resume.open_folder(config, job.group, stack)
         changes = resume.changed_settings(checkpoint, job.identity) if checkpoint else []
         batching = job.plan.batching
         if checkpoint and resume.is_complete(checkpoint, config, batching.total_steps, bool(batching.steps_per_epoch)):
@@ -110,26 +116,9 @@ def train(config: Config, recipe_class: type[Recipe], overrides: Sequence[str] =
         del checkpoint
         signal = loop.run()
         loop.monitor.close("stopped" if signal else "finished")
-        if signal:
+        if signal and not config.trial.seconds:
             notice(f"Saved at step {loop.state.progress.step}. To go on, run the same command with run.dir={folder}")
         return 128 + signal if signal else 0
-
-
-def _open_folder(job: Job, stack: ExitStack) -> tuple[Path, dict[str, Any] | None]:
-    """Only rank 0 touches the folder, so the nodes need no shared file system."""
-    found: tuple[Path, dict[str, Any] | None] | UserError | None = None
-    if job.group.rank == 0:
-        try:
-            folder = resume.choose_folder(job.recipe.config)
-            stack.enter_context(resume.claim(folder))
-            found = folder, resume.find_checkpoint(folder, job.recipe.config)
-        except UserError as error:
-            found = error
-    found = job.group.broadcast(found)
-    if isinstance(found, UserError):
-        raise found
-    assert found
-    return found
 
 
 def _assemble(
@@ -139,7 +128,8 @@ def _assemble(
     progress = dataclasses.replace(progress_of(checkpoint), finished=False) if checkpoint else Progress()
     # Workers are forked first, while this process has no threads of its own.
     feed = stack.enter_context(closing(job.inputs.training_feed(plan, progress)))
-    validation, every = None, config.train.validate_every
+    is_trial = bool(config.trial.seconds)
+    validation, every = None, 0 if is_trial else config.train.validate_every
     if every and (val_feed := job.inputs.validation_feed(plan, validations_left(plan, every, progress.epoch))):
         stack.enter_context(closing(val_feed))
         validation = Validation(job.recipe, val_feed, group, job.device, plan.speed.precision.value)
@@ -154,6 +144,7 @@ def _assemble(
         cores=job.machine.cpu.usable()[0],
     )
     stack.enter_context(monitor)
+    job.watchdog.follow(monitor)
     monitor.facts.bad_files, monitor.run.metrics = job.inputs.bad_files, progress.metrics
     monitor.reporter.counters = feed.counters
 
@@ -168,11 +159,26 @@ def _assemble(
             write_text(folder / "config.yaml", to_yaml(config))
         remove_partial_files(folder / "checkpoints")
         last_step = progress.step if checkpoint and checkpoint["file"] == "last.pt" else None
-        writer = CheckpointWriter(folder / "checkpoints", config.checkpoint.keep, job.device, last_step)
+        if not is_trial:
+            writer = CheckpointWriter(folder / "checkpoints", config.checkpoint.keep, job.device, last_step)
     _point_out_idle_gpus(monitor.run.facts)
     speedups = Speedups(step, job.recipe, job.model, plan, group, monitor)
-    stop = stack.enter_context(catching_signals())
-    return Loop(job.recipe, plan, state, speedups, rates, feed, validation, writer, monitor, group, stop)
+    return Loop(
+        job.recipe,
+        plan,
+        state,
+        speedups,
+        rates,
+        feed=TrialFeed(feed, config.trial, monitor, group) if is_trial else feed,
+        last_step=monitor.run.facts.total_steps or math.inf,
+        last_epoch=1 if is_trial else config.train.epochs or math.inf,
+        validation=validation,
+        writer=writer,
+        monitor=monitor,
+        group=group,
+        consensus=Consensus(group, monitor.timeline.mark),
+        stop=stack.enter_context(catching_signals()),
+    )
 
 
 def _build_step(job: Job, monitor: Monitor) -> Step:
@@ -187,7 +193,7 @@ def _build_step(job: Job, monitor: Monitor) -> Step:
                 "An update's module must be the model or a part of it, so that it is moved and saved with it."
             )
         objective = Objective(job.model, update.loss, job.device, precision)
-        if plan.placement.strategy.value == "ddp":
+        if plan.placement.strategy.value == "ddp" and config.trial.what_if != "no_exchange":
             strategy: Single = Distributed(objective, job.group, config.speed, monitor)
         elif len(plan.placement.devices) > 1:
             strategy = DataParallel(objective, plan.placement.devices, mark)
@@ -207,7 +213,7 @@ def _describe(job: Job, progress: Progress, overrides: Sequence[str]) -> RunFact
         strategy=plan.placement.strategy.value,
         world_size=job.group.size,
         first_step=progress.step,
-        total_steps=plan.batching.total_steps,
+        total_steps=None if job.recipe.config.trial.seconds else plan.batching.total_steps,
         steps_per_epoch=plan.batching.steps_per_epoch,
         settings={name: dataclasses.asdict(setting) for name, setting in plan.settings().items()},
         config=flatten(job.identity["config"]),

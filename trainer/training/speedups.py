@@ -28,6 +28,7 @@ from trainer.training.group import Group
 from trainer.training.model import set_layout
 from trainer.training.purity import PythonState
 from trainer.training.step import Step
+from trainer.training.validation import seed_validation
 
 Losses = dict[str, torch.Tensor]
 Runner = Callable[[Batch], Losses]
@@ -67,9 +68,7 @@ class Speedups:
         """For validation, whose shapes run too rarely to repay a compile or cuDNN's search."""
         benchmark = torch.backends.cudnn.benchmark
         torch.backends.cudnn.benchmark = benchmark and self._plan.speed.cudnn_benchmark.reason == BY_USER
-        seed_host(seed := derive_seed(self._config.seed, "validation", self._group.rank))
-        for generator in self._generators:
-            generator.manual_seed(seed)
+        seed_validation(self._config.seed, self._group.rank, self._plan.placement.devices)
         with self._compiler.off():
             yield
             if self._graph and self._python.changes():
@@ -80,6 +79,8 @@ class Speedups:
     def _schedule(self) -> Iterator[Runner]:
         """How each step is run, in order."""
         speed = self._plan.speed
+        if self._config.trial.what_if == "loader_alone":
+            yield from repeat(lambda batch: {})
         yield self._eager
         if speed.compile.value is True:
             self._compile()

@@ -42,13 +42,7 @@ class TrainingState:
         }
 
     def restore(self, checkpoint: dict[str, Any]) -> None:
-        try:
-            self.model.load_state_dict(checkpoint["model"])
-        except RuntimeError as error:
-            first = " ".join(str(error).splitlines()[1].split())[:300]
-            raise UserError(
-                f"The checkpoint doesn't fit this model: {first} Undo the change, or use a new run.dir."
-            ) from None
+        load_weights(self.model, checkpoint["model"])
         if self.step.ema:
             self.step.ema.model.load_state_dict(checkpoint.get("ema", checkpoint["model"]))
         optimizers = [stage.update.optimizer for stage in self.step.stages]
@@ -65,6 +59,16 @@ class TrainingState:
             match_state_layout(optimizer)
             if scaler:
                 stage.scaler.load_state_dict(scaler)
+
+
+def load_weights(model: nn.Module, weights: dict[str, Any]) -> None:
+    try:
+        model.load_state_dict(weights)
+    except RuntimeError as error:
+        first = " ".join(str(error).splitlines()[1].split())[:300]
+        raise UserError(
+            f"The checkpoint doesn't fit this model: {first} Undo the change, or start a new run."
+        ) from None
 
 
 def progress_of(checkpoint: dict[str, Any]) -> Progress:

@@ -9,6 +9,7 @@ from torch import nn
 
 from trainer.data.batches import Part
 from trainer.data.feed import Feed
+from trainer.data.order import derive_seed, seed_host
 from trainer.messages import UserError
 from trainer.recipe import Recipe, overrides
 from trainer.training.group import Group
@@ -28,12 +29,21 @@ def evaluating(models: Iterable[nn.Module]) -> Iterator[None]:
         module.training = training
 
 
+def seed_validation(seed: int, rank: int, gpus: Iterable[int]) -> None:
+    seed_host(seed := derive_seed(seed, "validation", rank))
+    for index in gpus:
+        torch.cuda.default_generators[index].manual_seed(seed)
+
+
 class Validation:
     def __init__(self, recipe: Recipe, feed: Feed, group: Group, device: torch.device, precision: str) -> None:
         self._recipe, self._feed, self._group, self._device, self._precision = recipe, feed, group, device, precision
 
     def __call__(
-        self, models: dict[str, nn.Module], split: Callable[[list[Part]], list[Part]], interrupted: Callable[[], bool]
+        self,
+        models: dict[str, nn.Module],
+        split: Callable[[list[Part]], list[Part]],
+        interrupted: Callable[[], bool | None],
     ) -> dict[str, float] | None:
         """The mean of each metric, for each of {prefix: model}. None if any rank was `interrupted`."""
         sums: dict[str, torch.Tensor] = {}

@@ -1,0 +1,1 @@
+"""What doctor measures, and the pure rules that judge it."""

@@ -1,0 +1,108 @@
+"""Judges the host, its software and the user's data."""
+
+import re
+from collections.abc import Iterator
+
+from trainer.checkup.readings import Check, DataReading, HostReading
+from trainer.hardware.gpu import Gpu
+
+FEWEST_CORES_PER_GPU = 4
+SMALLEST_SHM = 1 << 30
+SLOW_FILE_SECONDS, SLOW_BYTES_PER_SECOND = 0.01, 50e6
+FEWEST_IMAGES_PER_GPU = 1000  # a second; ResNet-50 on an A100 takes more than twice that
+NEW_BUILD = "Install a CUDA build of torch that suits the card and the driver (pytorch.org/get-started)."
+
+
+def judged(name: str, text: str, trouble: object, cure: str) -> Check:
+    return Check("warning", name, text, cure) if trouble else Check("ok", name, text)
+
+
+def check_host(host: HostReading) -> Iterator[Check]:
+    yield from _software(host)
+    cpu, gpus = host.cpu, len(host.gpus)
+    cores, limit = cpu.usable()
+    text = f"{cores} usable ({limit})" + (f", {cores / gpus:.3g} for each GPU" if gpus else "")
+    cure = "Ask for more (Slurm's --cpus-per-task, docker's --cpus), or feed the GPUs with data.cache=true."
+    yield judged("cores", text, cores < FEWEST_CORES_PER_GPU * gpus, cure)
+
+    text = f"{cpu.quota:g} cores' worth of time, with {len(cpu.allowed)} visible" if cpu.quota else "none"
+    cure = (
+        f"The trainer plans for the quota. Other programs count the visible cores: give them OMP_NUM_THREADS={cores}."
+    )
+    yield judged("CPU quota", text, cpu.quota and cpu.quota < len(cpu.allowed), cure)
+
+    homes = {node for node, members in cpu.numa.items() if set(members) & set(cpu.allowed)}
+    far = [str(index) for index, gpu in enumerate(host.gpus) if homes and gpu.numa_node not in (None, *homes)]
+    text = f"{len(cpu.numa) or 1} node(s)" + (
+        f"; none of this job's cores is next to GPU {', '.join(far)}" if far else ""
+    )
+    yield judged(
+        "NUMA", text, far, "Take cores on that GPU's socket (Slurm's --gres-flags=enforce-binding, or taskset)."
+    )
+
+    text = "missing" if host.shm_free is None else f"{host.shm_free / 1e9:.3g} GB free"
+    cure = "Loader workers hand batches over through it. Enlarge it: docker run --shm-size=8g, or --ipc=host."
+    yield judged("/dev/shm", text, (host.shm_free or 0) < SMALLEST_SHM, cure)
+
+    if not host.blas:
+        yield Check(
+            "warning", "numpy's BLAS", "no optimized one was found", "Install numpy's wheel, which has OpenBLAS."
+        )
+    for name, threads in host.blas:
+        cure = f"The trainer limits it. For your own scripts, set OMP_NUM_THREADS={cores}."
+        yield judged("numpy's BLAS", f"{name}, {threads} thread(s)", threads > cores, cure)
+
+
+def check_data(data: DataReading, host: HostReading) -> Iterator[Check]:
+    rate, each = data.read_bytes / (data.read_seconds or 1e-9), data.read_seconds / data.files
+    text = (
+        f"{rate / 1e6:,.0f} MB/s and {each * 1e3:.3g} ms a file, over {data.files} file(s), "
+        f"with one reader and no cache"
+    )
+    slow = each > SLOW_FILE_SECONDS and rate < SLOW_BYTES_PER_SECOND
+    yield judged(
+        "reading", text, slow, f"Copy {data.path} to a local disk, or raise data.workers so that reads overlap."
+    )
+    if data.unreadable:
+        text = f"{len(data.unreadable)} of {data.files} can't be used, such as {data.unreadable[0]}"
+        yield Check("warning", "images", text, "Replace or remove them. Training skips a few, and lists them.")
+    if data.decoded_per_second:
+        cores = host.cpu.usable()[0]
+        total = data.decoded_per_second * cores
+        text = f"{data.decoded_per_second:,.0f} images/s on one core, so at most {total:,.0f} on all {cores}"
+        cure = "That starves a fast GPU. Use data.decode=gpu or data.cache=true, or store smaller files."
+        yield judged("decoding", text, total < FEWEST_IMAGES_PER_GPU * len(host.gpus), cure)
+
+
+def _software(host: HostReading) -> Iterator[Check]:
+    build = f"torch {host.torch}, " + (f"built for CUDA {host.cuda}" if host.cuda else "built for CPUs")
+    if host.gpu_problem:
+        cure = (
+            "Correct or unset it."
+            if "CUDA_VISIBLE_DEVICES" in host.gpu_problem
+            else f"{NEW_BUILD} Or update the driver."
+        )
+        yield Check("failure", "CUDA", host.gpu_problem, cure)
+    elif not host.gpus:
+        cure = "If there should be one, check nvidia-smi, CUDA_VISIBLE_DEVICES and, in a container, --gpus all."
+        yield Check("warning", "CUDA", f"{build}, sees no GPU, so training runs on the CPU", cure)
+    else:
+        yield Check(
+            "ok", "CUDA", f"{build}, sees {len(host.gpus)} GPU(s)" + f" with driver {host.driver}" * bool(host.driver)
+        )
+    for gpu in {gpu.name: gpu for gpu in host.gpus}.values():
+        yield _architecture(gpu, host.architectures)
+    if len(names := {gpu.name for gpu in host.gpus}) > 1:
+        cure = "DDP runs at the slowest one's pace. Pick cards of one kind with CUDA_VISIBLE_DEVICES."
+        yield Check("warning", "cards", f"of different kinds: {', '.join(sorted(names))}", cure)
+
+
+def _architecture(gpu: Gpu, architectures: list[str]) -> Check:
+    found = (re.fullmatch(r"(sm|compute)_(\d+)(\d)\D?", name) for name in architectures)
+    older = {(match[1], int(match[2])) for match in found if match and (int(match[2]), int(match[3])) <= gpu.capability}
+    text = "{} has compute capability {}.{}".format(gpu.name, *gpu.capability)
+    if ("sm", gpu.capability[0]) in older:
+        return Check("ok", "architecture", f"{text}, which this build has kernels for")
+    if any(kind == "compute" for kind, _ in older):
+        return Check("warning", "architecture", f"{text}, so the driver has to compile this build's kernels", NEW_BUILD)
+    return Check("failure", "architecture", f"{text}, and this build is for {', '.join(architectures)}", NEW_BUILD)

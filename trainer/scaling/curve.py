@@ -1,0 +1,115 @@
+"""Everything that `scale` reports, and its recommendation."""
+
+from dataclasses import dataclass, field
+
+from trainer.commands import command_line, without
+from trainer.measure.records import RunRecord
+from trainer.scaling.points import Point, device_count, group_runs, make_points, median_run
+from trainer.scaling.projection import Link, Projection, profile_step, project_all
+from trainer.scaling.what_if import WhatIf
+
+WORTH_MORE_DEVICES = 1.1
+WASTEFUL = 0.6
+_REASONS = {
+    "data": "waiting for data",
+    "communication": "exchanging gradients",
+    "waiting": "waiting for slower ranks",
+    "compute": "slower compute, from a smaller share per device or from contention",
+    "other": "work outside the step",
+}
+
+
+@dataclass(frozen=True)
+class Recommendation:
+    strategy: str
+    world_size: int
+    text: str
+    command: str | None  # None for a user's own loop
+
+
+@dataclass(frozen=True)
+class Curve:
+    name: str
+    hardware: str
+    points: list[Point]
+    recommendation: Recommendation
+    projections: list[Projection]
+    what_ifs: list[WhatIf] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+
+def make_curve(
+    runs: list[RunRecord],
+    usual: str = "global",
+    arguments: list[str] | None = None,
+    local: Link | None = None,
+    given: Link | None = None,
+) -> Curve:
+    """`arguments` are the user's, where the runs' own have a trial's added."""
+    groups = group_runs(runs)
+    base, largest, points = median_run(groups[0]), groups[-1][0], make_points(groups, usual)
+    notes = []
+    if not base.ranks[0].facts.devices:
+        notes.append("The devices are CPU ranks, which share their host's cores. This isn't a measure of GPU scaling.")
+    if len(points) < len(groups):
+        notes.append("Runs with neither the first point's global batch nor its batch per device are left out.")
+    # Under DataParallel a rank's step isn't one device's.
+    projections = project_all(profile_step(base), local, given) if device_count(base) == len(base.ranks) else []
+    advice = _recommend(points, base, arguments or base.facts.overrides)
+    return Curve(base.facts.name, _hardware(largest), points, advice, projections, notes=notes)
+
+
+def placement_overrides(strategy: str, devices: int) -> list[str]:
+    if strategy == "dp":
+        return ["strategy=dp", f"devices=[{','.join(map(str, range(devices)))}]"]
+    return [f"strategy={strategy}"]
+
+
+def batch_overrides(batch: str, size: int) -> list[str]:
+    fixed, other = ("batch_size", "batch_per_device")[:: 1 if batch == "global" else -1]
+    return [f"train.{fixed}={size}", f"train.{other}=null"]
+
+
+def _recommend(points: list[Point], base: RunRecord, arguments: list[str]) -> Recommendation:
+    first = points[0]
+    # A growing batch changes the optimization, so it is recommended only when nothing else was measured.
+    same_batch = [point for point in points if point.batch_size == first.batch_size]
+    choices = same_batch if any(point.world_size > first.world_size for point in same_batch) else points
+    best = first
+    for point in choices:
+        margin = WORTH_MORE_DEVICES if point.world_size > best.world_size else 1.03
+        if point.samples_per_second > margin * best.samples_per_second and min(point.repeats) > best.samples_per_second:
+            best = point
+
+    count = "one device" if best.world_size == 1 else f"{best.world_size} devices with {best.strategy}"
+    gain = f": {best.speedup:.2f} times the speed, at {best.efficiency:.0%} efficiency" if best is not first else ""
+    sentences = [f"Use {count}{gain}."]
+    largest = max(choices, key=lambda point: (point.world_size, point.samples_per_second))
+    if largest.world_size == first.world_size:
+        sentences = [f"Only {count} could be measured, so there is no curve to choose from."]
+    elif largest.efficiency < 0.9:
+        reason, share = next(iter(largest.lost.items()))
+        versus = f"reaches {largest.speedup:.2f} times the speed of {first.label}, and " if largest is not best else ""
+        sentences.append(f"{largest.label} {versus}loses {100 * share:.0f} points to {_REASONS[reason]}.")
+    if best.batch_size != first.batch_size:
+        sentences.append(f"That is at a global batch of {best.batch_size}, which changes training results.")
+    if largest is not best and largest.finding and next(iter(largest.lost)) in ("data", "waiting"):
+        sentences.append("Mend that finding and measure again: more devices may then pay.")
+    elif largest.efficiency < WASTEFUL:
+        sentences.append("For several experiments, launch/experiments.sh gets more done: it gives each its own device.")
+    command = _command(best, first, arguments) if base.facts.config else None
+    return Recommendation(best.strategy, best.world_size, " ".join(sentences), command)
+
+
+def _command(point: Point, first: Point, arguments: list[str]) -> str:
+    arguments = without(arguments, "strategy=", "devices=", "trial.")
+    if point.world_size > first.world_size and (point.batch != "global" or any("per_device=" in a for a in arguments)):
+        arguments = [*without(arguments, "train.batch_"), f"train.batch_size={point.batch_size}"]
+    if point.strategy == "dp":
+        arguments += placement_overrides("dp", point.world_size)
+    return command_line(arguments, point.world_size // point.nodes if point.strategy == "ddp" else 1, point.nodes)
+
+
+def _hardware(run: RunRecord) -> str:
+    facts = run.ranks[0].facts
+    return f"{' and '.join(dict.fromkeys(facts.devices)) or 'CPU ranks'} on a host with {facts.cores} cores"

@@ -1,0 +1,126 @@
+"""`python -m trainer doctor [data.path=FOLDER] [--json | --markdown]`"""
+
+import dataclasses
+import json
+import socket
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
+from typing import TypeVar
+
+from trainer.checkup import gpu_checks, gpu_probes, host_checks, host_probes, links
+from trainer.checkup.nodes import Nodes
+from trainer.checkup.readings import Check, HostReading
+from trainer.config import compose
+from trainer.files import write_json, write_text
+from trainer.hardware.launch import Launch, read_launch
+from trainer.outputs.document import Table
+from trainer.outputs.folder import make_folder
+from trainer.outputs.markdown import table_markdown
+from trainer.outputs.terminal import say
+from trainer.tools.given import tool_parser
+from trainer.trials.children import Failure, call_apart
+
+T = TypeVar("T")
+FORMAT = 1
+PROBE_SECONDS, SECONDS_PER_GPU = 15.0, 3.0
+STYLES = {"ok": "", "warning": "yellow", "failure": "bold red"}
+
+
+def main(arguments: Sequence[str]) -> int:
+    parser = tool_parser("doctor", "Check this machine. Started by torchrun, also check the links between nodes.")
+    form = parser.add_mutually_exclusive_group()
+    form.add_argument("--json", action="store_true", help="print JSON")
+    form.add_argument("--markdown", action="store_true", help="print Markdown, to paste into a forum")
+    given = parser.parse_intermixed_args(arguments)
+    config, launch = compose.load(given.overrides, given.config, fallback="lenet")[0], read_launch()
+    folder = make_folder(config.run.dir) if config.run.dir and launch.rank == 0 else None
+
+    checks = []
+    nodes = Nodes(launch) if launch.world_size > 1 else None
+    for check in _check_nodes(nodes, launch, config.data.path) if nodes else _check_alone(config.data.path):
+        checks.append(check)
+        if launch.rank == 0 and not (given.json or given.markdown):
+            _print(check)
+    counts = Counter(check.status for check in checks)
+    stored = {"format": FORMAT, "ok": not counts["failure"], "checks": list(map(dataclasses.asdict, checks))}
+    if folder:
+        write_json(folder / "doctor.json", stored)
+        write_text(folder / "doctor.md", _markdown(checks) + "\n")
+    if launch.rank == 0:
+        total = f"\n{counts['ok']} ok, {counts['warning']} warning(s), {counts['failure']} failure(s)"
+        print(
+            json.dumps(stored, indent=1) if given.json else _markdown(checks) if given.markdown else total, flush=True
+        )
+    if nodes:
+        nodes.leave()
+    return 1 if counts["failure"] else 0
+
+
+def _check_alone(path: str | None) -> Iterator[Check]:
+    hosts: list[HostReading] = []
+    yield from _check_machine(path, hosts)
+    gpus = len(hosts[0].gpus) if hosts else 0
+    attempt = partial(links.measure_local_link, gpus or 2, bool(gpus), PROBE_SECONDS + gpus * SECONDS_PER_GPU)
+    yield gpu_checks.check_link(links.retrying_without_p2p(attempt))
+
+
+def _check_nodes(nodes: Nodes, launch: Launch, path: str | None) -> Iterator[Check]:
+    hosts: list[HostReading] = []
+    own = [] if launch.local_rank else list(_check_machine(path, hosts))
+    gpus = len(hosts[0].gpus) if hosts else 0
+    if 0 < gpus < launch.local_size:
+        own.append(Check("failure", "ranks", f"{launch.local_size} for {gpus} GPU(s)", "Use --nproc-per-node=gpu."))
+    named = [dataclasses.asdict(check) | {"host": socket.gethostname()} for check in own]
+    ranks = nodes.gather([named, gpus >= launch.local_size, [host.torch for host in hosts]])
+    yield from (Check(**check) for checks, _, _ in ranks for check in checks)
+    versions = sorted({version for _, _, found in ranks for version in found})
+    yield host_checks.judged("nodes", f"torch {' and '.join(versions)}", len(versions) > 1, "Install one on all nodes.")
+    on_gpu = all(has_gpus for checks, has_gpus, _ in ranks if checks)
+    for between, link in nodes.measure_links(on_gpu, PROBE_SECONDS + launch.local_size * SECONDS_PER_GPU).items():
+        yield gpu_checks.check_link(link, between if launch.world_size > launch.local_size else None)
+
+
+def _check_machine(path: str | None, hosts: list[HostReading]) -> Iterator[Check]:
+    """Puts the host's reading into `hosts`, if there is one to be had."""
+
+    def keep(host: HostReading) -> Iterable[Check]:
+        hosts.append(host)
+        return host_checks.check_host(host)
+
+    driver = "Check that nvidia-smi answers, and look for Xid errors in dmesg."
+    yield from _probe("host", host_probes.read_host, keep, 2 * PROBE_SECONDS, driver)
+    for host in hosts:
+        seconds = PROBE_SECONDS + SECONDS_PER_GPU * len(host.gpus)
+        if host.gpus:
+            yield from _probe(
+                "GPUs", partial(gpu_probes.read_cards, host.gpus), gpu_checks.check_cards, seconds, driver
+            )
+        if len(host.gpus) > 1:
+            peers = partial(gpu_probes.read_peers, host.gpus)
+            yield from _probe("peer copies", peers, gpu_checks.check_peers, seconds, gpu_checks.NO_P2P)
+        if path:
+            judge, cure = partial(host_checks.check_data, host=host), "Check data.path, and that its storage answers."
+            yield from _probe("data", partial(host_probes.read_data, path), judge, 2 * PROBE_SECONDS, cure)
+
+
+def _probe(
+    name: str, read: Callable[[], T], judge: Callable[[T], Iterable[Check]], seconds: float, cure: str
+) -> Iterable[Check]:
+    result = call_apart([read], seconds)
+    return [Check("failure", name, result.reason, cure)] if isinstance(result, Failure) else judge(result[0])
+
+
+def _print(check: Check) -> None:
+    say(f"{check.status:8} {_title(check):14} {check.text}", STYLES[check.status])
+    if check.cure:
+        say(f"{'':23} {check.cure}", "cyan")
+
+
+def _markdown(checks: list[Check]) -> str:
+    rows = [[check.status, _title(check), check.text, check.cure or ""] for check in checks]
+    return table_markdown(Table("doctor", ["status", "check", "found", "cure"], rows, 4))
+
+
+def _title(check: Check) -> str:
+    return f"{check.host}: {check.name}" if check.host else check.name

@@ -1,0 +1,61 @@
+"""`python -m trainer evaluate RUN_DIR|CHECKPOINT [key=value ...]`"""
+
+import json
+from collections.abc import Sequence
+from contextlib import ExitStack, closing
+from pathlib import Path
+
+from trainer.arguments import Parser
+from trainer.config import compose
+from trainer.data.batches import divide
+from trainer.hardware.launch import read_launch
+from trainer.messages import UserError
+from trainer.training.checkpoints import load_checkpoint
+from trainer.training.ema import MovingAverage
+from trainer.training.run import prepare
+from trainer.training.state import load_weights
+from trainer.training.validation import Validation, seed_validation
+
+
+def main(arguments: Sequence[str]) -> int:
+    parser = Parser("python -m trainer evaluate", description="Validate a checkpoint. Nothing is trained or written.")
+    parser.add_argument("source", type=Path, metavar="RUN_DIR|CHECKPOINT", help="a run folder stands for its best.pt")
+    parser.add_argument("overrides", nargs="*", metavar="key=value", help="changes to its config, such as data.path")
+    parser.add_argument("--json", action="store_true", help="end with the metrics as one line of JSON")
+    given = parser.parse_intermixed_args(arguments)
+    checkpoint = load_checkpoint(path := _find(given.source))
+    # Where and how it was trained needn't exist here.
+    saved = {key: value for key, value in checkpoint["config"].items() if key not in ("strategy", "devices")}
+    saved["data"] = saved["data"] | {"decode": "auto", "cache": False}
+    config, recipe = compose.load(given.overrides, saved)
+
+    with ExitStack() as stack:
+        job = prepare(config, recipe, stack)
+        for name, value in checkpoint["metadata"].items():
+            if job.identity["metadata"].get(name, value) != value:
+                raise UserError(
+                    f"The data's '{name}' differ from the checkpoint's. Use a data.path with the same ones."
+                )
+        if (feed := job.inputs.validation_feed(job.plan, 1)) is None:
+            raise UserError('There is no validation data: the recipe\'s dataset("val") gives none.')
+        stack.enter_context(closing(feed))
+        models = {"": job.model} | ({"ema_": MovingAverage(job.model, 1).model} if "ema" in checkpoint else {})
+        for model, entry in zip(models.values(), ("model", "ema"), strict=False):
+            load_weights(model, checkpoint[entry])
+        seed_validation(config.seed, job.group.rank, job.plan.placement.devices)
+        validation = Validation(job.recipe, feed, job.group, job.device, job.plan.speed.precision.value)
+        parts = job.plan.batching.accumulate.value
+        metrics = validation(models, lambda batch: divide(batch, parts), job.watchdog.beat) or {}
+    if read_launch().rank == 0:
+        pairs = "  ".join(f"{name} {value:.6g}" for name, value in metrics.items())
+        print(json.dumps(metrics) if given.json else f"{path}, step {checkpoint['step']:,}: {pairs}")
+    return 0
+
+
+def _find(source: Path) -> Path:
+    candidates = [source, source / "checkpoints" / "best.pt", source / "checkpoints" / "last.pt"]
+    if found := next(filter(Path.is_file, candidates), None):
+        return found
+    raise UserError(
+        f"{source} is neither a checkpoint nor a run folder with one. Give the folder that the run printed."
+    )

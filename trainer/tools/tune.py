@@ -1,0 +1,135 @@
+"""`python -m trainer tune recipe=NAME [key=value ...]`"""
+
+import dataclasses
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+import yaml
+
+from trainer.commands import command_line, with_overrides
+from trainer.config import compose
+from trainer.config.schema import Config
+from trainer.config.typed import flatten
+from trainer.diagnose.rules import diagnose
+from trainer.files import write_json, write_text
+from trainer.messages import UserError
+from trainer.outputs.columns import rate_text
+from trainer.outputs.document import Table
+from trainer.outputs.folder import tool_folder
+from trainer.outputs.terminal import print_findings, print_table, say
+from trainer.tools.given import read_given
+from trainer.trials.runner import Runner, Trial, refuse_several_ranks
+from trainer.tuning import noise
+from trainer.tuning.search import Search
+
+FORMAT = 1
+PLAIN_GAIN = 1.3  # too large for noise, also where there was no time to confirm it
+
+
+@dataclasses.dataclass(frozen=True)
+class Outcome:
+    winner: Trial
+    speedup: float | None  # None if the start didn't run
+    text: str
+
+
+def main(arguments: Sequence[str]) -> int:
+    refuse_several_ranks("tune")
+    config, given = read_given("tune", "Search for the fastest settings that leave the results unchanged.", arguments)
+    folder, processes = tool_folder(config.run.dir, f"{config.recipe['name']}-tune"), _processes(config)
+    runner = Runner(config, given, folder, config.tune.budget_seconds)
+    search, spare, code = Search(runner, flatten(compose.as_dict(config)), processes), 2 * len(config.tune.also), 0
+    say(f"Tuning {processes} process(es) for at most {config.tune.budget_seconds:g} s, into {folder}", "bold")
+    try:
+        search.climb(spare)
+        search.confirm(spare)
+        if search.best:
+            search.try_also(config.tune.also, judge(search).winner)
+    except KeyboardInterrupt:
+        code = 130
+    if search.best is None:
+        if code:
+            return code
+        raise UserError(f"The trial of your settings failed: {runner.trials[0].problem}\n{runner.cure()}")
+
+    outcome = judge(search)
+    write_json(folder / "tune.json", _as_json(outcome, search, runner, processes))
+    _save_config(folder / "tuned.yaml", config, outcome.winner.overrides)
+    _print(outcome, search, runner.arguments, processes, folder)
+    return code
+
+
+def judge(search: Search) -> Outcome:
+    start, best = search.start, search.best
+    assert start and best
+    if not start.record:
+        return Outcome(best, None, f"Your settings don't run. These do, at {rate_text(best.rate)} samples/s.")
+    if best is start:
+        return Outcome(start, 1.0, f"There is no gain: nothing that was tried beats {rate_text(start.rate)} samples/s.")
+    before, after = map(list, zip(*search.pairs or [(start.rate, best.rate)], strict=True))
+    gain, rates = noise.gain(before, after), f"{_rates(after)} against {_rates(before)} samples/s"
+    if search.is_confirmed:
+        return Outcome(best, gain, f"{gain:.2f} times the speed, confirmed in alternating runs: {rates}.")
+    if min(after) > PLAIN_GAIN * max(before):
+        return Outcome(best, gain, f"{gain:.2f} times the speed, with too few runs to confirm it: {rates}.")
+    return Outcome(start, 1.0, f"There is no gain beyond noise: the best candidate ran at {rates}.")
+
+
+def _processes(config: Config) -> int:
+    if config.tune.world_size != "auto":
+        return config.tune.world_size
+    one_process = config.strategy in ("single", "dp") or config.devices != "auto"
+    return 1 if one_process else max(1, torch.cuda.device_count())
+
+
+def _as_json(outcome: Outcome, search: Search, runner: Runner, processes: int) -> dict[str, Any]:
+    def describe(trial: Trial) -> dict[str, Any]:
+        figures = {"samples_per_second": trial.rate or None, "problem": trial.problem, "folder": str(trial.folder)}
+        return {"label": trial.label, "overrides": trial.overrides, **figures}
+
+    return {
+        "format": FORMAT,
+        "overrides": outcome.winner.overrides,
+        "speedup": outcome.speedup,
+        "confirmed": search.is_confirmed,
+        "verdict": outcome.text,
+        "world_size": processes,
+        "trials": list(map(describe, runner.trials)),
+        "changes_results": [describe(trial) for _, trial in search.extras],
+    }
+
+
+def _save_config(path: Path, config: Config, overrides: list[str]) -> None:
+    changes = {key: yaml.safe_load(value) for key, value in map(compose.split_override, overrides)}
+    values = compose.as_dict(compose.replace(config, changes))
+    kept = {name: value for name, value in values.items() if name not in ("run", "trial", "scale", "tune")}
+    write_text(path, yaml.safe_dump(kept, sort_keys=False, allow_unicode=True))
+
+
+def _print(outcome: Outcome, search: Search, arguments: list[str], processes: int, folder: Path) -> None:
+    winner = outcome.winner
+    assert winner.record
+    if findings := diagnose(winner.record):
+        say("\nWhat remains:")
+        print_findings(findings)
+    if search.extras:
+        rows = [
+            [" ".join(candidate.overrides), f"{trial.rate / winner.rate:.2f} x" if trial.record else "failed"]
+            for candidate, trial in search.extras
+        ]
+        say("")
+        print_table(Table("These change training results, and aren't saved. One run each:", ["", ""], rows))
+    if not search.exhausted:
+        say("\nThe search was cut short. A larger tune.budget_seconds lets it finish.")
+    say(f"\n{outcome.text}", "bold")
+    if winner.overrides:
+        say(f"Overrides: {' '.join(winner.overrides)}")
+        say(f"  {command_line(with_overrides(arguments, winner.overrides), processes)}", "cyan")
+        say("or, with everything in one argument:")
+        say(f"  {command_line([f'--config={folder}/tuned.yaml'], processes)}", "cyan")
+
+
+def _rates(rates: list[float]) -> str:
+    return ", ".join(map(rate_text, rates)) if len(rates) != 2 else " and ".join(map(rate_text, rates))

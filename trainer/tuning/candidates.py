@@ -1,0 +1,105 @@
+"""What to try next, given the record of the best trial so far. The likeliest gain comes first."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from trainer.config.compose import as_dict
+from trainer.config.schema import Config
+from trainer.config.typed import flatten, spell
+from trainer.diagnose.finding import mean_share
+from trainer.diagnose.rules import diagnose
+from trainer.measure.records import RunRecord
+from trainer.plan.cores import MOST_WORKERS
+
+# None of these changes the optimization, beyond rounding.
+TUNABLE = (
+    *("data.workers", "data.prefetch", "data.decode", "data.cache"),
+    *("speed.threads", "speed.numa", "speed.channels_last", "speed.cudnn_benchmark", "speed.fused_optimizer"),
+    *("speed.compile", "speed.cuda_graph", "speed.bucket_mb"),
+)
+WORTH_CHASING = 0.03  # of the time
+SHORTEST_RUN_TO_COMPILE = 120.0  # seconds
+
+
+class Candidate(NamedTuple):
+    overrides: tuple[str, ...]
+    why: str
+
+
+def back_to_defaults(config: dict[str, Any]) -> list[Candidate]:
+    defaults = flatten(as_dict(Config()))
+    resets = tuple(f"{key}={spell(defaults[key])}" for key in TUNABLE if config[key] != defaults[key])
+    return [Candidate(resets, "the default")] if resets else []
+
+
+def candidates(run: RunRecord, given: dict[str, Any]) -> list[Candidate]:
+    """`given` is the config that the user started from."""
+    fixes = [
+        Candidate(tuple(finding.overrides), f"the fix for {finding.cause}")
+        for finding in diagnose(run)
+        if finding.overrides and all(override.partition("=")[0] in TUNABLE for override in finding.overrides)
+    ]
+    resets = back_to_defaults(given)
+    # Several bad settings hide each other, and a finding mends one at a time.
+    several = bool(resets) and len(resets[0].overrides) > 1
+    first = [*resets, *fixes] if several else [*fixes, *resets]
+    return [*first, *(Candidate((f"{key}={spell(value)}",), why) for key, value, why in _neighbours(run))]
+
+
+def changing_results(run: RunRecord, kinds: tuple[str, ...]) -> Iterator[Candidate]:
+    facts, capability = run.facts, run.ranks[0].facts.capability
+    if "precision" in kinds:
+        precisions = (
+            ["fp32", "bf16"] if not capability else ["bf16", "fp16", "tf32"] if capability >= 8 else ["fp16", "fp32"]
+        )
+        others = (precision for precision in precisions if precision != facts.setting("precision"))
+        yield from (Candidate((f"speed.precision={precision}",), "on request") for precision in others)
+    if "batch_size" in kinds:
+        key = "train.batch_per_device" if facts.config["train.batch_per_device"] else "train.batch_size"
+        yield from (Candidate((f"{key}={facts.config[key] * factor}",), "on request") for factor in (2, 4))
+
+
+def settings_of(run: RunRecord) -> dict[str, str]:
+    """What each tunable key came to, spelt as an override would set it."""
+    values = {key: run.facts.setting(key.partition(".")[2]) for key in TUNABLE}
+    values |= {"data.cache": bool(values["data.cache"]), "speed.bucket_mb": run.facts.config["speed.bucket_mb"]}
+    return {key: spell(value) for key, value in values.items()}
+
+
+def whole_run_seconds(run: RunRecord) -> float:
+    """What the steps of the real run would take at this trial's speed."""
+    config, per_epoch, tally = run.facts.config, run.facts.steps_per_epoch, run.ranks[0].tally
+    limits = [config["train.max_steps"], per_epoch and config["train.epochs"] and per_epoch * config["train.epochs"]]
+    return float(min(filter(None, limits), default=float("inf"))) * tally.wall / tally.steps
+
+
+def _neighbours(run: RunRecord) -> Iterator[tuple[str, Any, str]]:
+    facts, rank = run.facts, run.ranks[0].facts
+    workers, threads, cores = facts.setting("workers"), facts.setting("threads"), rank.cores // rank.local_ranks
+    waits = max(other.tally.share("data") for other in run.ranks) >= WORTH_CHASING
+    if waits:
+        why = "the step waits for data"
+        if rank.devices and facts.images:
+            yield "data.decode", "gpu" if facts.setting("decode") == "cpu" else "cpu", why
+        if facts.images or rank.devices:
+            yield "data.cache", True, why
+        yield "data.workers", 1 if facts.streaming else min(max(1, 2 * workers), MOST_WORKERS), why
+        if workers:
+            yield "data.prefetch", min(2 * facts.config["data.prefetch"], 16), why
+    if len(run.ranks) > 1 and mean_share(run, "transfer") >= WORTH_CHASING:
+        for size in (5.0, 100.0):
+            if rank.gradient_bytes > min(size, facts.config["speed.bucket_mb"]) * 2**20:
+                yield "speed.bucket_mb", size, "the exchange isn't hidden"
+    if rank.devices and facts.strategy == "single":
+        yield "speed.cuda_graph", facts.setting("cuda_graph") is not True, "the other choice"
+    if rank.devices and rank.convolutions:
+        yield "speed.cudnn_benchmark", not facts.setting("cudnn_benchmark"), "the other choice"
+    if rank.convolutions:
+        yield "speed.channels_last", not facts.setting("channels_last"), "the other choice"
+    if not rank.devices:
+        yield "speed.threads", max(1, threads // 2), "small steps suit fewer threads"
+        yield "speed.threads", max(1, min(2 * threads, cores)), "cores may be free"
+    if workers:
+        yield "data.workers", workers // 2, "workers take cores from the step"
+    if facts.strategy != "dp" and (facts.setting("compile") or whole_run_seconds(run) > SHORTEST_RUN_TO_COMPILE):
+        yield "speed.compile", facts.setting("compile") is not True, "the other choice"
