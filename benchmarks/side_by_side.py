@@ -11,7 +11,7 @@ from benchmarks.harness import ENV, ROOT, hardware, print_markdown
 from benchmarks.starting import spawn
 from trainer.hardware.cpu import read_cpu
 
-JOB = ["recipe=lenet", "train.max_steps=1000", "train.validate_every=0"]
+JOB = ["recipe=lenet", "train.max_steps=400", "train.validate_every=0"]
 
 
 def measure(by_script: bool) -> tuple[float, float]:

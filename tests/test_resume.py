@@ -1,3 +1,4 @@
+import shutil
 import signal
 from pathlib import Path
 
@@ -37,9 +38,25 @@ def test_sigterm_saves_and_another_rank_count_goes_on():
     assert train(f"{SGD} train.max_steps={step + 2}").summary["steps"] == step + 2
 
 
-def test_a_run_saved_on_two_ranks_goes_on_with_one():
-    train(f"{SGD} train.max_steps=4", ranks=2)
-    assert_same_weights(train(f"{SGD} train.max_steps=8").checkpoint()["model"], plain_loop(8)[0])
+def test_a_run_saved_on_two_ranks_goes_on_with_one_and_with_three():
+    def seen(folder):
+        lines = [path.read_text().splitlines() for path in Path().glob(f"{folder}-seen*")]
+        return [[int(number) for line in step for number in line.split()[1:]] for step in zip(*lines, strict=True)]
+
+    train(f"{SGD} recipe.record=true train.max_steps=4", ranks=2)
+    for ranks in (1, 3):
+        shutil.copytree("run", folder := f"on{ranks}")
+        resumed = train(f"{SGD} recipe.record=true train.max_steps=9", ranks, folder)
+        assert_same_weights(resumed.checkpoint()["model"], plain_loop(9)[0])
+        numbers = [number for step in seen("run") + seen(folder) for number in step]
+        assert [sorted(numbers[start : start + 60]) for start in range(0, len(numbers), 60)] == [list(range(60))] * 3
+
+
+def test_a_worse_model_after_a_restart_leaves_best_alone():
+    best = train(f"{SGD} train.epochs=3").checkpoint("best")
+    resumed = train(f"{SGD} train.epochs=4 optim.lr=3")
+    assert "optim.lr=3.0 (was 0.1)" in resumed.output and resumed.summary["metrics"]["loss"] > best["metrics"]["loss"]
+    assert_same_weights(resumed.checkpoint("best")["model"], best["model"], 0)
 
 
 def test_a_finished_run_changes_nothing_and_conflicts_are_refused():
@@ -65,7 +82,7 @@ def test_a_diverged_run_names_the_step_and_keeps_its_checkpoint():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("how", ["speed.cuda_graph=true", "speed.precision=fp16"])
+@pytest.mark.parametrize("how", ["speed.cuda_graph=true", "speed.precision=fp16", "speed.compile=true"])
 def test_a_gpu_run_resumes_on_the_gpu_and_on_the_cpu(how):
     settings = f"{NOISY} recipe.tensors=true recipe.batchnorm=false {how}"
     whole = train(f"{settings} train.max_steps=40", folder="whole")

@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 
@@ -6,8 +7,14 @@ from trainer.hardware.process import die_with_parent
 if __name__ == "__main__":
     if "TORCHELASTIC_RUN_ID" in os.environ:
         die_with_parent()  # Otherwise the ranks of a killed torchrun train on, and hold the run folder.
+    # What the imports create lives to the end. Walking it costs seconds here, pauses in training, and more at exit.
+    gc.disable()
     try:
         from trainer.cli import main
     except KeyboardInterrupt:
         sys.exit(130)
-    sys.exit(main(sys.argv[1:]))
+    gc.freeze()
+    gc.enable()
+    code = main(sys.argv[1:])
+    gc.freeze()
+    sys.exit(code)

@@ -13,24 +13,26 @@ import torch
 from trainer.hardware.launch import attempt_folder
 from trainer.messages import UserError
 
+DEAD_WORKER = (
+    "A loader worker died. If it was killed, the host probably ran out of memory: lower data.workers, or set "
+    "data.cache=false. If it crashed, data.workers=0 shows where."
+)
+OUT_OF_MEMORY = (
+    "Memory ran out. Set train.accumulate to a larger number, which splits each step and keeps the global batch, "
+    "or set data.cache=false. Another process may also be holding memory."
+)
 CURES = {
+    r"DefaultCPUAllocator: |CUDA error: out of memory|CUBLAS_STATUS_ALLOC_FAILED": OUT_OF_MEMORY,
     r"shared memory|/dev/shm|</torch_\w+>|Bus error": (
         "The loader ran out of shared memory (/dev/shm). Enlarge it (docker run --shm-size=8g or --ipc=host), "
         "or lower data.workers and data.prefetch; data.workers=0 needs none."
     ),
-    r"DataLoader worker .*(killed by signal|exited unexpectedly)": (
-        "A loader worker died. If it was killed, the host probably ran out of memory: lower data.workers, or set "
-        "data.cache=false. If it crashed, data.workers=0 shows where."
-    ),
+    r"DataLoader worker .*(killed by signal|exited unexpectedly)": DEAD_WORKER,
     r"Expected to have finished reduction": (
         "A step left some parameters unused, which DDP must be told about. Set speed.find_unused_parameters=true."
     ),
     r"view size is not compatible": "Replace .view() with .reshape() in the model, or set speed.channels_last=false.",
 }
-OUT_OF_MEMORY = (
-    "Memory ran out. Set train.accumulate to a larger number, which splits each step and keeps the global batch, "
-    "or set data.cache=false. Another process may also be holding memory on the card."
-)
 LOST_PEER = r"Connection (closed|reset) by peer|Broken pipe|remote process exited|Read error|Failed to (recv|send)"
 
 
@@ -93,6 +95,6 @@ def _cure(error: BaseException) -> str | None:
     if isinstance(error, ConnectionError | EOFError | FileNotFoundError) and any(
         frame.name == "rebuild_storage_fd" for frame in traceback.extract_tb(error.__traceback__)
     ):
-        return list(CURES.values())[1]  # The worker died while it handed a batch over.
+        return DEAD_WORKER  # The worker died while it handed a batch over.
     text = str(error) if isinstance(error, RuntimeError | OSError) else ""
     return next((cure for pattern, cure in CURES.items() if re.search(pattern, text)), None)

@@ -3,9 +3,8 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from trainer.config.compose import as_dict
 from trainer.config.schema import Config
-from trainer.config.typed import flatten, spell
+from trainer.config.typed import spell, walk
 from trainer.diagnose.finding import mean_share
 from trainer.diagnose.rules import diagnose
 from trainer.measure.records import RunRecord
@@ -27,7 +26,7 @@ class Candidate(NamedTuple):
 
 
 def back_to_defaults(config: dict[str, Any]) -> list[Candidate]:
-    defaults = flatten(as_dict(Config()))
+    defaults = {key: field.default for key, field in walk(Config)}
     resets = tuple(f"{key}={spell(defaults[key])}" for key in TUNABLE if config[key] != defaults[key])
     return [Candidate(resets, "the default")] if resets else []
 

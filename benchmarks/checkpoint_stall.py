@@ -1,0 +1,20 @@
+"""`python -m benchmarks.checkpoint_stall`: what a ResNet-50 checkpoint costs the training that goes on beside it."""
+
+import torch
+
+from benchmarks.harness import hardware, print_markdown, run_trainer
+from trainer.diagnose.finding import step_ms
+
+EVERY, SAVES = (40, 8) if torch.cuda.is_available() else (8, 4)
+JOB = ["recipe=resnet50", f"train.max_steps={EVERY * SAVES + 2}", "train.validate_every=0", "speed.compile=false"]
+
+
+if __name__ == "__main__":
+    plain, saving = (
+        run_trainer([*JOB, *more])["record"].ranks[0] for more in ([], [f"checkpoint.every_steps={EVERY}"])
+    )
+    stall = 1e3 * saving.tally.seconds["checkpoint"] / SAVES
+    whole = (step_ms(saving) - step_ms(plain)) * saving.tally.steps / SAVES
+    titles = ["a step", "the stall, by the ledger", "all that a save adds, against a run without"]
+    print_markdown(titles, [[f"{ms:.1f} ms" for ms in (step_ms(plain), stall, whole)]])
+    print(hardware())

@@ -1,0 +1,104 @@
+"""`python -m benchmarks.slurm`: launch/slurm.sh on a loopback Slurm of its own. It needs root and slurm-wlm."""
+
+import os
+import re
+import socket
+import subprocess
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+import torch
+
+from benchmarks.chaos import JOB, Job, is_identical
+from benchmarks.harness import ENV, HERE, ROOT, hardware, print_markdown
+from benchmarks.starting import spawn, wait_for
+
+EPOCHS = 200
+NODES = ("first", "second")
+CONFIG = """
+ClusterName=loopback
+SlurmctldHost={host}(127.0.0.1)
+SlurmctldPort=16817
+CommunicationParameters=NoInAddrAny,NoCtldInAddrAny
+AuthInfo=socket={folder}/munge.socket
+SlurmUser=root
+StateSaveLocation={folder}/state
+SlurmdSpoolDir={folder}/spool-%n
+SlurmctldPidFile={folder}/slurmctld.pid
+SlurmdPidFile={folder}/slurmd-%n.pid
+ProctrackType=proctrack/linuxproc
+TaskPlugin=task/none
+SelectType=select/cons_tres
+SelectTypeParameters=CR_CPU
+SlurmdParameters=config_overrides
+MpiDefault=none
+ReturnToService=2
+PreemptType=preempt/partition_prio
+PreemptMode=REQUEUE
+NodeName={nodes[0]} NodeHostname={host} NodeAddr=127.0.0.1 Port=16818 CPUs=1
+NodeName={nodes[1]} NodeHostname={host} NodeAddr=127.0.0.1 Port=16819 CPUs=1
+PartitionName=usual Nodes=ALL Default=YES PriorityTier=1
+PartitionName=urgent Nodes=ALL PriorityTier=2
+"""
+
+
+@contextmanager
+def cluster(folder: Path) -> Iterator[None]:
+    (folder / "slurm.conf").write_text(CONFIG.format(folder=folder, host=socket.gethostname(), nodes=NODES))
+    os.environ.update(ENV, SLURM_CONF=str(folder / "slurm.conf"), PROCESSES="1")
+    folder.chmod(0o755)
+    call(f"mungekey --keyfile={folder}/munge.key")
+    files = " ".join(f"--{kind}-file={folder}/munge.{kind}" for kind in ("key", "pid", "seed"))
+    daemons = [
+        f"munged -F -f --socket={folder}/munge.socket {files}",
+        "slurmctld -D",
+        *(f"slurmd -D -N {n}" for n in NODES),
+    ]
+    with ExitStack() as stack:
+        for command in daemons:
+            daemon = stack.enter_context(spawn(command.split(), folder / "daemons.log", {}, folder))
+            stack.callback(daemon.terminate)
+            wait_for((folder / "munge.socket").exists, 10)
+        wait_for(lambda: call("sinfo -h -p usual -o %t") == "idle", 60, 1)
+        stack.callback(call, "scancel --user=root")
+        yield
+
+
+def call(command: str) -> str:
+    return subprocess.run(command.split(), capture_output=True, text=True, cwd=HERE).stdout.strip()
+
+
+def observe(folder: Path) -> Iterator[list[object]]:
+    expected = Job(folder / "whole", 2, EPOCHS).finish()["model"]
+    # Slurm may signal up to a minute early, so the limit's signal comes at once.
+    for name, options in (("pre-empted", ""), ("near its time limit", "--time=2")):
+        run, log = folder / name[:4], folder / f"{name[:4]}.out"
+        script = f"{ROOT}/launch/slurm.sh {JOB} train.epochs={EPOCHS} run.dir={run}"
+        job = call(f"sbatch --parsable --nodes=2 --output={log} {options} {script}")
+        if not options:
+            wait_for(lambda: any(run.glob("checkpoints/step-*")))  # noqa: B023
+            call("sbatch --partition=urgent --nodes=2 --output=/dev/null --wrap=true")
+        wait_for(lambda: "Restarts=1" in call(f"scontrol show job {job}"), 200, 1)  # noqa: B023
+        wait_for(lambda: call(f"squeue -h -j {job} -o %T") == "PENDING", 60, 1)  # noqa: B023
+        call(f"scontrol update job={job} TimeLimit=30 StartTime=now")  # Slurm would hold it for two minutes.
+        wait_for(lambda: not call(f"squeue -h -j {job}"), 400, 1)  # noqa: B023
+        saved, resumed = (re.findall(rf"{words} at step (\d+)", log.read_text()) for words in ("Saved", "last.pt"))
+        state = re.findall(r"JobState=(\w+)", call(f"scontrol show job {job}"))
+        yield [
+            name,
+            *map(", ".join, (saved, resumed, state)),
+            is_identical(torch.load(run / "checkpoints/last.pt")["model"], expected),
+        ]
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as scratch:
+        try:
+            with cluster(Path(scratch)):
+                print_markdown(["job", "saved at step", "resumed at", "end", "bit-identical"], observe(Path(scratch)))
+        except Exception:
+            print(*(path.read_text() for path in Path(scratch).glob("*.[lo][ou][gt]")), sep="\n")
+            raise
+    print(hardware(), call("sinfo --version"))
