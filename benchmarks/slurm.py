@@ -15,7 +15,7 @@ from benchmarks.chaos import JOB, Job, is_identical
 from benchmarks.harness import ENV, HERE, ROOT, hardware, print_markdown
 from benchmarks.starting import spawn, wait_for
 
-EPOCHS = 200
+EPOCHS = 150
 NODES = ("first", "second")
 CONFIG = """
 ClusterName=loopback
@@ -99,6 +99,8 @@ if __name__ == "__main__":
             with cluster(Path(scratch)):
                 print_markdown(["job", "saved at step", "resumed at", "end", "bit-identical"], observe(Path(scratch)))
         except Exception:
-            print(*(path.read_text() for path in Path(scratch).glob("*.[lo][ou][gt]")), sep="\n")
+            print(
+                *(path.read_text() for path in [Path(scratch, "daemons.log"), *Path(scratch).glob("*.out")]), sep="\n"
+            )
             raise
-    print(hardware(), call("sinfo --version"))
+    print(hardware(), call("slurmd -V"))

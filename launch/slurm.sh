@@ -13,7 +13,9 @@ if [ -z "${SLURM_JOB_ID:-}" ] || ! command -v torchrun >/dev/null; then
   exit 2
 fi
 case " $* " in *" run.dir="*) ;; *) set -- "$@" "run.dir=runs/slurm-$SLURM_JOB_ID" ;; esac
-FIRST_HOST=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | sed -n 1p)
+# Slurm's name for a node needn't be a host name, so ask for its address.
+first_node=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | sed -n 1p)
+FIRST_HOST=$(scontrol show node "$first_node" | sed -n 's/.*NodeAddr=\([^ ]*\).*/\1/p')
 export FIRST_HOST PORT=$((20000 + SLURM_JOB_ID % 10000))
 
 out_of_time=""

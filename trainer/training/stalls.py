@@ -47,7 +47,8 @@ def culprits(ranks: list[Heartbeat]) -> list[Heartbeat]:
 def describe(ranks: list[Heartbeat], world_size: int) -> str:
     blamed = culprits(ranks)
     first = blamed[0]
-    where = f"{_PHASES.get(first.phase, first.phase)} at step {first.step + 1}"
+    when = {"setup": "", "validation": f" after step {first.step}"}.get(first.phase, f" at step {first.step + 1}")
+    where = _PHASES.get(first.phase, first.phase) + when
     others = f" (and {len(blamed) - 1} more)" if len(blamed) > 1 else ""
     who = f"Rank {first.rank} on {first.host}{others}"
     if missing := sorted(set(range(world_size)) - {rank.rank for rank in ranks}):
