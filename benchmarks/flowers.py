@@ -1,19 +1,27 @@
-"""Accuracy of ResNet-18 trained from scratch on the default path, over three seeds.
+"""ResNet-18 from scratch on the default path, over three seeds: its accuracy, and its time against a plain script.
 
 python -m benchmarks.flowers FLOWERS     # FLOWERS/train/CLASS and FLOWERS/val/CLASS
 """
 
 import argparse
 import statistics
-from concurrent.futures import ThreadPoolExecutor
+import subprocess
+import sys
+import time
 from pathlib import Path
 
-from benchmarks.harness import hardware, print_markdown, run_trainer
+from benchmarks.harness import HERE, hardware, print_markdown, run_trainer, with_spread
 
 SETTINGS = (
     "recipe=resnet18 recipe.image_size=112 recipe.val_resize=128 train.batch_size=64 train.epochs=30 "
     "optim.lr=0.02 optim.schedule=cosine"
 )
+
+
+def run_plain(flowers: Path, seed: int, epochs: int = 30) -> tuple[float, float]:
+    start = time.perf_counter()
+    accuracy = subprocess.check_output([sys.executable, HERE / "plain_flowers.py", flowers, str(seed), str(epochs)])
+    return float(accuracy), time.perf_counter() - start
 
 
 def main() -> None:
@@ -22,12 +30,21 @@ def main() -> None:
     parser.add_argument("overrides", nargs="*")
     given = parser.parse_args()
     jobs = [[*SETTINGS.split(), f"data.path={given.flowers}", f"seed={seed}", *given.overrides] for seed in range(3)]
-    with ThreadPoolExecutor(len(jobs)) as pool:  # Accuracy doesn't mind a shared card.
-        summaries = list(pool.map(run_trainer, jobs))
-    accuracies = [summary["metrics"]["accuracy"] for summary in summaries]
+    summaries, plain = zip(
+        *((run_trainer(job), run_plain(given.flowers, seed)) for seed, job in enumerate(jobs)), strict=True
+    )
     print(f"{summaries[0]['output']}\n{hardware()}\n")
-    rows = [[seed, f"{accuracy:.1%}"] for seed, accuracy in enumerate(accuracies)]
-    print_markdown(["seed", "last validation"], [*rows, ["mean", f"{statistics.mean(accuracies):.1%}"]])
+    ours = [(summary["metrics"]["accuracy"], summary["process_seconds"]) for summary in summaries]
+    rows = [
+        [
+            name,
+            ", ".join(f"{a:.1%}" for a, _ in runs),
+            f"{statistics.mean(a for a, _ in runs):.1%}",
+            with_spread([s for _, s in runs]),
+        ]
+        for name, runs in (("the trainer", ours), ("a plain script", plain))
+    ]
+    print_markdown(["", "last validation", "mean", "the whole process, s"], rows)
 
 
 if __name__ == "__main__":

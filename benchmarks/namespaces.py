@@ -25,7 +25,8 @@ class Host:
     def start(self, arguments: Sequence[str], **env: str) -> subprocess.Popen[bytes]:
         """launch/nodes.sh, on this host."""
         named = ["unshare", "--uts", "sh", "-c", f'hostname node{self.number} && exec "$@"', "sh"]
-        script = [str(ROOT / "launch/nodes.sh"), str(self.number), "2", ADDRESSES[0], *arguments]
+        first = ADDRESSES[0] if self.number else "127.0.1.1"  # what Debian resolves a host's own name to
+        script = [str(ROOT / "launch/nodes.sh"), str(self.number), "2", first, *arguments]
         command = ["ip", "netns", "exec", self.namespace, *named, *script]
         return spawn(command, self.folder / "log", ENV | {"PROCESSES": "1"} | env, self.folder)
 

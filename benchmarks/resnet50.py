@@ -4,6 +4,7 @@ python -m benchmarks.resnet50 PHOTOS     # PHOTOS/CLASS/*.jpg, linked into 51,20
 """
 
 import argparse
+import os
 import statistics
 import tempfile
 from collections import defaultdict
@@ -30,9 +31,23 @@ def link_tree(photos: Path, root: Path) -> None:
 
 def with_trainer(root: Path, seconds: float, *overrides: str) -> Result:
     """The default 90-epoch job, validation and checkpoints included, with the cache off."""
-    summary = run_trainer(["recipe=resnet50", f"data.path={root}", "data.cache=false", *overrides], seconds=seconds)
+    job = ["recipe=resnet50", f"data.path={root}", f"train.batch_size={peers.BATCH}", "data.cache=false"]
+    summary = run_trainer([*job, *overrides], seconds=seconds)
     print(summary["output"])
-    return summary["samples_per_second"], summary["seconds_to_full_speed"]
+    rate = summary["samples_per_second"]
+    if "data.cache=true" in overrides:  # The first epoch fills the cache.
+        later = [point for point in summary["record"].history if point["step"] > 1.2 * FILES / peers.BATCH]
+        rate = statistics.harmonic_mean([point["samples_per_second"] for point in later] or [rate])
+    return rate, summary["seconds_to_full_speed"]
+
+
+def on_four_cores(root: Path, seconds: float) -> Result:
+    allowed = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, sorted(allowed)[:4])
+    try:
+        return with_trainer(root, seconds)
+    finally:
+        os.sched_setaffinity(0, allowed)
 
 
 def _result(measure: Callable[..., Stopwatch], *arguments: object) -> Result:
@@ -45,6 +60,9 @@ def main() -> None:
     parser.add_argument("photos", type=Path)
     parser.add_argument("--repeats", type=int, default=1)
     parser.add_argument("--seconds", type=float, default=15, help="for which the trainer is timed")
+    parser.add_argument(
+        "--only", nargs="+", default=[""], metavar="WORD", help="the rows whose names have one of these"
+    )
     given = parser.parse_args()
     cores = read_cpu().usable()[0]
 
@@ -53,7 +71,15 @@ def main() -> None:
         train = root / "train"
         contenders: dict[str, Callable[[], Result]] = {
             "trainer": partial(with_trainer, root, given.seconds),
-            "ceiling": partial(_result, peers.ceiling, train),
+            "on 4 cores": partial(on_four_cores, root, given.seconds),
+            "with the cache": partial(with_trainer, root, 2 * given.seconds, "data.cache=true"),
+            "under DDP, one rank": partial(with_trainer, root, given.seconds, "strategy=ddp"),
+            "ceiling: our step on a repeated batch": partial(
+                with_trainer, root, given.seconds, "trial.seconds=600", "trial.what_if=repeated_batch"
+            ),
+            "ceiling: plain torch.compile": partial(_result, peers.ceiling, train),
+            f"hand-tuned script, {cores - 1} workers": partial(_result, peers.hand_tuned, train, cores - 1),
+            f"Accelerate, {cores} workers": partial(_result, peers.with_accelerate, train, cores),
             f"timm's loader, {cores - 1} workers": partial(_result, peers.with_timm, train, cores - 1),
         }
         for workers in (cores * 3 // 4, cores, cores * 5 // 4):
@@ -62,16 +88,22 @@ def main() -> None:
         results: dict[str, list[Result]] = defaultdict(list)
         for _ in range(given.repeats):
             for name, measure in contenders.items():
-                results[name].append(measure())
-                print(f"{name}: {results[name][-1][0]:,.0f} images/s", flush=True)
+                if name == "trainer" or any(word in name for word in given.only):
+                    results[name].append(measure())
+                    print(f"{name}: {results[name][-1][0]:,.0f} images/s", flush=True)
 
     rates = {name: [rate for rate, _ in runs] for name, runs in results.items()}
     ours = statistics.median(rates["trainer"])
     print(f"\n{hardware()}\n")
     print_markdown(
-        ["", "images/s", "the trainer's ratio", "warm-up of the first run"],
+        ["", "images/s", "the trainer's ratio", "warm-up of each run, s"],
         [
-            [name, with_spread(rates[name]), f"{ours / statistics.median(rates[name]):.2f}", f"{runs[0][1]:.0f} s"]
+            [
+                name,
+                with_spread(rates[name]),
+                f"{ours / statistics.median(rates[name]):.2f}",
+                ", ".join(f"{warmup:.0f}" for _, warmup in runs),
+            ]
             for name, runs in results.items()
         ],
     )

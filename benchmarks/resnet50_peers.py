@@ -1,5 +1,6 @@
 """ResNet-50 as other tools train it, and with no loader at all. Each function returns its stopwatch."""
 
+from functools import partial
 from itertools import repeat
 from pathlib import Path
 from typing import Any
@@ -10,10 +11,13 @@ from torch import nn
 from torch.nn.functional import cross_entropy
 from torch.utils.data import DataLoader
 from torchvision import transforms
+from torchvision.transforms import v2
 
 from benchmarks.harness import Stopwatch, fit_lightning
 
-BATCH = 256
+# Without a GPU, a tiny batch only shows that the benchmark runs.
+DEVICE, BATCH = ("cuda", 256) if torch.cuda.device_count() else ("cpu", 2)
+MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 NHWC = torch.channels_last
 
 
@@ -23,7 +27,7 @@ def typical(folder: Path) -> Stopwatch:
     optimizer = torch.optim.SGD(model.parameters(), 0.1, 0.9, weight_decay=1e-4)
 
     def step(batch: Any) -> None:
-        loss = cross_entropy(model(batch[0].cuda()), batch[1].cuda())
+        loss = cross_entropy(model(batch[0].to(DEVICE)), batch[1].to(DEVICE))
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()
@@ -60,15 +64,51 @@ def with_timm(folder: Path, workers: int) -> Stopwatch:
         color_jitter=0.0,
         num_workers=workers,
         pin_memory=True,
+        device=torch.device(DEVICE),
     )
     return _loader_watch(workers).run(loader, _bf16_step(_model(folder)))
+
+
+def with_accelerate(folder: Path, workers: int) -> Stopwatch:
+    from accelerate import Accelerator, DataLoaderConfiguration
+
+    accelerator = Accelerator(mixed_precision="bf16", dataloader_config=DataLoaderConfiguration(non_blocking=True))
+    model = _model(folder)
+    model, optimizer, loader = accelerator.prepare(model, _fused_sgd(model), _stock_loader(folder, workers))
+
+    def step(batch: Any) -> None:
+        loss = cross_entropy(model(batch[0].contiguous(memory_format=NHWC)), batch[1])
+        optimizer.zero_grad()
+        accelerator.backward(loss)
+        optimizer.step()
+
+    return _loader_watch(workers).run(loader, step)
+
+
+def hand_tuned(folder: Path, workers: int) -> Stopwatch:
+    """What an expert writes with torchvision alone: its decoder, uint8 batches, and a compiled bf16 step."""
+    crop = v2.Compose([v2.RandomResizedCrop(224, antialias=True), v2.RandomHorizontalFlip()])
+    dataset = torchvision.datasets.ImageFolder(folder, crop, loader=partial(torchvision.io.decode_image, mode="RGB"))
+    loader = DataLoader(
+        dataset, BATCH, True, num_workers=workers, pin_memory=True, drop_last=True, persistent_workers=True
+    )
+    mean, std = (255 * torch.tensor(values, device=DEVICE).view(3, 1, 1) for values in (MEAN, STD))
+    model = _model(folder)
+    model.forward = torch.compile(model.forward)
+    train = _bf16_step(model)
+
+    def step(batch: Any) -> None:
+        images, labels = (tensor.to(DEVICE, non_blocking=True) for tensor in batch)
+        train((((images - mean) / std).bfloat16(), labels))
+
+    return _loader_watch(workers).run(loader, step)
 
 
 def ceiling(folder: Path) -> Stopwatch:
     """The compiled step on a batch that stays on the GPU."""
     model = _model(folder)
-    images = torch.randn(BATCH, 3, 224, 224, device="cuda", dtype=torch.bfloat16).contiguous(memory_format=NHWC)
-    labels = torch.randint(len(_classes(folder)), (BATCH,), device="cuda")
+    images = torch.randn(BATCH, 3, 224, 224, device=DEVICE, dtype=torch.bfloat16).contiguous(memory_format=NHWC)
+    labels = torch.randint(len(_classes(folder)), (BATCH,), device=DEVICE)
     model.forward = torch.compile(model.forward)
     return Stopwatch(10, 100, BATCH).run(repeat((images, labels)), _bf16_step(model))
 
@@ -79,7 +119,7 @@ def _loader_watch(workers: int) -> Stopwatch:
 
 
 def _stock_loader(folder: Path, workers: int) -> DataLoader[Any]:
-    normalize = transforms.Normalize((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
+    normalize = transforms.Normalize(MEAN, STD)
     steps = [transforms.RandomResizedCrop(224), transforms.RandomHorizontalFlip(), transforms.ToTensor(), normalize]
     dataset = torchvision.datasets.ImageFolder(folder, transforms.Compose(steps))
     return DataLoader(dataset, BATCH, shuffle=True, num_workers=workers, pin_memory=True, drop_last=True)
@@ -89,7 +129,7 @@ def _bf16_step(model: nn.Module) -> Any:
     optimizer = _fused_sgd(model)
 
     def step(batch: Any) -> None:
-        with torch.autocast("cuda", torch.bfloat16, cache_enabled=False):
+        with torch.autocast(DEVICE, torch.bfloat16, cache_enabled=False):
             loss = cross_entropy(model(batch[0].contiguous(memory_format=NHWC)), batch[1])
         optimizer.zero_grad()
         loss.backward()
@@ -100,7 +140,7 @@ def _bf16_step(model: nn.Module) -> Any:
 
 def _model(folder: Path, channels_last: bool = True) -> nn.Module:
     torch.backends.cudnn.benchmark = torch.backends.cuda.matmul.allow_tf32 = channels_last
-    model = torchvision.models.resnet50(num_classes=len(_classes(folder))).cuda()
+    model = torchvision.models.resnet50(num_classes=len(_classes(folder))).to(DEVICE)
     return model.to(memory_format=NHWC) if channels_last else model
 
 

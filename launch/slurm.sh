@@ -17,6 +17,8 @@ case " $* " in *" run.dir="*) ;; *) set -- "$@" "run.dir=runs/slurm-$SLURM_JOB_I
 first_node=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | sed -n 1p)
 FIRST_HOST=$(scontrol show node "$first_node" | sed -n 's/.*NodeAddr=\([^ ]*\).*/\1/p')
 export FIRST_HOST PORT=$((20000 + SLURM_JOB_ID % 10000))
+# How long torchrun lets the ranks save. Releases that don't read this allow 30 s.
+export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=${TORCH_ELASTIC_SHUTDOWN_TIMEOUT:-600}
 
 out_of_time=""
 trap 'out_of_time=1; scancel --signal=TERM "$SLURM_JOB_ID"' USR1 # This reaches the ranks, and not this script.

@@ -5,6 +5,7 @@ from trainer.config.schema import Config
 from trainer.config.typed import flatten
 from trainer.measure.records import RankFacts, RankRecord, RunFacts, RunRecord, Tally
 
+DEFAULTS = flatten(as_dict(Config()))
 READINGS = {"gpu_util": 0.99, "process_cores": 1.2, "worker_cores": 1.0, "idle_cores": 9.0, "gpu_memory_gb": 20.0}
 READINGS |= {
     "sm_clock_mhz": 1980.0,
@@ -29,7 +30,7 @@ def run(*ranks, config=None, **facts):
     ranks = list(ranks) or [rank()]
     usual = {"strategy": "ddp" if len(ranks) > 1 else "single", "overrides": ["recipe=resnet50", "run.dir=old"]}
     usual |= {
-        "config": flatten(as_dict(Config())) | (config or {}),
+        "config": DEFAULTS | (config or {}),
         "settings": {"accumulate": {"value": 1, "reason": ""}},
     }
     return RunRecord(RunFacts("resnet50", world_size=len(ranks), **usual | facts), ranks, "finished", 1000)

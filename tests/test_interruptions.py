@@ -99,10 +99,10 @@ def test_loading_unpickles_no_object():
 
 
 def test_evaluate_repeats_the_validation_and_writes_nothing():
-    run = train(f"{SGD} train.epochs=2 train.ema_decay=0.5 recipe.batchnorm=true recipe.noise=0.1")
+    run = train(f"{UNRULY} train.epochs=2 train.ema_decay=0.5 recipe.batchnorm=true recipe.noise=0.1")
     before = {path: path.stat().st_mtime_ns for path in Path("run").rglob("*")}
     for source, name, ranks in (("run", "best", 1), ("run/checkpoints/last.pt", "last", 2)):
-        lines = command(["evaluate", source, "--json"], ranks).output.splitlines()
+        lines = command(["evaluate", source, "recipe.most_samples=3", "--json"], ranks).output.splitlines()
         assert json.loads(lines[-1]) == pytest.approx(run.checkpoint(name)["metrics"], rel=1e-5)
     assert {path: path.stat().st_mtime_ns for path in Path("run").rglob("*")} == before and not Path("runs").exists()
     assert "no validation data" in command(["evaluate", "run", "recipe.val_samples=0"], check=False).error()

@@ -1,3 +1,4 @@
+import functools
 import json
 import random
 from pathlib import Path
@@ -20,8 +21,9 @@ AUTO |= {"channels_last": True, "cudnn_benchmark": True, "fused_optimizer": True
 class MadeUpGpu:
     """Stands in for the runner on a card that the tests don't have. Each trial takes 20 s."""
 
-    def __init__(self, start, speed, seconds=300, noise=0.01, seed=0):
-        self.given = flatten(as_dict(load(["recipe=resnet18", "data.path=x", *start.split()])[0]))
+    def __init__(self, start, speed, seconds=300, noise=0.01, seed=0, waits=0.0):
+        self._waits = waits
+        self.given = _config(start)
         self.trials, self._speed, self._seconds, self._noise, self._chance = (
             [],
             speed,
@@ -33,13 +35,13 @@ class MadeUpGpu:
     def has_time_for(self, trials=1):
         return 20 * (len(self.trials) + trials) <= self._seconds
 
-    def run(self, label, changes, processes, reserve=0.0):
+    def run(self, label, changes, processes, kept_back=0):
         config = self.given | {key: _parse(value) for key, value in (change.split("=") for change in changes)}
         chosen = {key.partition(".")[2]: value for key, value in config.items() if value != "auto"}
         settings = {name: chosen.get(name, value) for name, value in (AUTO | {"precision": "bf16"}).items()}
         rate, record = self._speed(settings), None
         if rate:
-            measured = rank(workers=settings["workers"])
+            measured = rank(0, {"data": self._waits}, workers=settings["workers"])
             measured.measured.samples = 100 * rate * self._chance.gauss(1, self._noise)
             measured.warmup.seconds = {"compile": 90.0 * settings["compile"]}
             described = {name: {"value": value, "reason": ""} for name, value in settings.items()}
@@ -52,6 +54,11 @@ class MadeUpGpu:
         search.climb(0)
         search.confirm(0)
         return search
+
+
+@functools.cache
+def _config(overrides):
+    return flatten(as_dict(load(["recipe=resnet18", "data.path=x", *overrides.split()])[0]))
 
 
 def _parse(value):
@@ -86,6 +93,21 @@ def test_a_compile_must_repay_itself(steps, overrides):
     assert judge(gpu.tune()).winner.overrides == overrides
 
 
+def test_a_winner_that_crashes_when_confirmed_is_dropped():
+    rates = iter([2000])
+    gpu = MadeUpGpu("", lambda settings: 1000 if settings["channels_last"] else next(rates, 0), seconds=900)
+    outcome = judge(gpu.tune())
+    assert outcome.winner.overrides == [] and "out of memory" in outcome.text
+
+
+def test_a_cache_is_no_gain_for_images_that_are_used_once():
+    def speed(settings):
+        return 2000 if settings["cache"] else 1000
+
+    assert judge(MadeUpGpu("train.epochs=1", speed, waits=0.09).tune()).winner.overrides == []
+    assert judge(MadeUpGpu("train.epochs=2", speed, waits=0.09).tune()).winner.overrides == ["data.cache=true"]
+
+
 def test_noise_is_no_gain():
     outcomes = [judge(MadeUpGpu("", lambda _: 1000, 400, 0.06, seed).tune()) for seed in range(40)]
     assert any("beyond noise" in outcome.text for outcome in outcomes)
@@ -105,7 +127,7 @@ def test_what_changes_results_is_tried_only_on_request_and_kept_apart():
 
 def test_tune_follows_a_finding_and_saves_a_config_that_one_argument_applies():
     job = "recipe=unruly train.batch_size=20 train.epochs=1 recipe.load_seconds=0.002 recipe.step_seconds=0.01"
-    arguments = [*job.split(), "data.workers=0", "trial.seconds=1.5", "tune.budget_seconds=50", "run.dir=tuned"]
+    arguments = [*job.split(), "data.workers=0", "trial.seconds=1.5", "tune.budget_seconds=35", "run.dir=tuned"]
     output = command(["tune", *arguments]).output
     tuned = json.loads(Path("tuned/tune.json").read_text())
     assert "the fix for data_io" in tuned["trials"][1]["label"]

@@ -10,15 +10,16 @@ from trainer.training.stalls import Heartbeat, culprits, describe, idle_seconds
 UNRULY = "recipe=unruly train.batch_size=20 train.epochs=20 watchdog.seconds=2"
 
 
-def beat(rank, step=5, phase="exchange", idle=100.0, file="mine.py", silent=False):
-    return Heartbeat(rank, f"node{rank // 8}", 1, 1, step, phase, idle, False, [(file, 1, "loss")], silent)
+def beat(rank, step=5, phase="exchange", idle=100.0, file="mine.py", busy=False, silent=False):
+    return Heartbeat(rank, f"node{rank // 8}", 1, 1, step, phase, idle, False, [(file, 1, "loss")], busy, silent)
 
 
 @pytest.mark.parametrize(
     ("ranks", "blamed"),
     [
         ([beat(0), beat(1, phase="forward"), beat(2)], [1]),
-        ([beat(0, step=8, phase="data"), beat(1, phase="forward")], [1]),  # With a GPU, rank 0 has run ahead.
+        ([beat(0, step=8, phase="data", busy=True), beat(1, phase="forward")], [1]),  # With a GPU, rank 0 runs ahead.
+        ([beat(0, phase="forward", busy=True), beat(1, phase="data")], [1]),
         ([beat(0, phase="validation", file="torch/distributed/c10d.py"), beat(1, phase="validation")], [1]),
         ([beat(0, phase="forward"), beat(1, step=9, silent=True)], [1]),
         ([beat(0), beat(1)], [0, 1]),
@@ -32,6 +33,7 @@ def test_a_hang_is_described_by_who_can_be_heard():
     cluster = [beat(rank, phase="data" if rank == 41 else "exchange") for rank in range(64)]
     assert describe(cluster, 64).startswith("Rank 41 on node5 is stuck in data loading at step 6")
     assert "Either the link hangs" in describe([beat(0), beat(1)], 2)
+    assert "or the link between the GPUs" in describe([beat(rank, phase="data", busy=True) for rank in (0, 1)], 2)
     assert describe([beat(1)], 2).startswith("Rank 0 can't be heard")
     assert idle_seconds([beat(0), beat(1, idle=0.0)]) == 0
     assert idle_seconds([beat(0), beat(1, idle=0.0, silent=True)]) == 100
@@ -52,8 +54,8 @@ def test_a_frozen_first_rank_is_named_and_removed(workdir):
 
 
 def test_a_long_compile_and_a_long_validation_are_no_hang():
-    slow = "recipe.fault=compile_slowly recipe.rank=1 recipe.at=2 recipe.val_samples=200 recipe.validation_seconds=0.35"
-    assert train(f"{UNRULY} {slow} train.epochs=1", ranks=2).summary["status"] == "finished"
+    slow = "recipe.fault=compile_slowly recipe.rank=1 recipe.at=2 recipe.val_samples=200 recipe.validation_seconds=0.45"
+    assert train(f"{UNRULY} {slow} train.epochs=1 watchdog.seconds=3.5", ranks=2).summary["status"] == "finished"
 
 
 def test_an_exception_is_shown_once_as_the_root_cause():

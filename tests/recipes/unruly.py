@@ -34,6 +34,7 @@ class Unruly(Toy):
     step_seconds: float = 0.0
     load_seconds: float = 0.0
     validation_seconds: float = 0.0
+    most_samples: int = 1000  # that fit in memory in validation
     calls = 0
 
     def dataset(self, split):
@@ -52,6 +53,8 @@ class Unruly(Toy):
         return super().loss(model, batch)
 
     def metrics(self, model, batch):
+        if len(batch[0]) > self.most_samples:
+            raise torch.OutOfMemoryError("CUDA out of memory")
         Path(f"validating{RANK}").touch()
         time.sleep(self.validation_seconds * (self.rank == RANK))
         return super().metrics(model, batch)
@@ -78,7 +81,7 @@ class Unruly(Toy):
 
     def compile_slowly(self):
         def backend(graph, inputs):
-            time.sleep(3)
+            time.sleep(4)
             return graph
 
         torch.compile(lambda x: x + 1, backend=backend)(torch.ones(1))

@@ -33,15 +33,17 @@ class Nodes:
         if self._launch.rank == 0:
             self._store.wait([f"left/{rank}" for rank in range(self._launch.world_size)])
 
+    def measure_all(self, on_gpu: bool, seconds: float) -> LinkReading:
+        everyone = list(range(self._launch.world_size))
+        return retrying_without_p2p(lambda env: self._measure([everyone], on_gpu, seconds, env)[0])
+
     def measure_links(self, on_gpu: bool, seconds: float) -> dict[str, LinkReading]:
         """All ranks together, and then each node with the next, which shows which node is the slow one."""
         launch = self._launch
         firsts = [
             (r, host) for r, host in enumerate(self.gather(not launch.local_rank and socket.gethostname())) if host
         ]
-        everyone = list(range(launch.world_size))
-        whole = retrying_without_p2p(lambda env: self._measure([everyone], on_gpu, seconds, env)[0])
-        links = {f"{len(firsts)} node(s)": whole}
+        links = {f"{len(firsts)} node(s)": self.measure_all(on_gpu, seconds)}
         for parity in (0, 1) if launch.world_size > 2 else ():
             pairs = list(zip(firsts[parity::2], firsts[parity + 1 :: 2], strict=False))
             readings = self._measure([[a, b] for (a, _), (b, _) in pairs], on_gpu, seconds, {})

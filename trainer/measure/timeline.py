@@ -60,6 +60,9 @@ class Timeline:
         """Show that a long phase is still moving."""
         self.moved_at = perf_counter()
 
+    def has_queued_work(self) -> bool:
+        return self._stream is not None and not self.paused and not self._stream.query()
+
     def rename(self, phase: str) -> None:
         """Change what the current phase counts as, which is cheaper than a new mark."""
         last = len(self._marks) - 1  # A garbage collection within the next line would add marks.

@@ -1,8 +1,9 @@
 """Everything that `scale` reports, and its recommendation."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from trainer.commands import command_line, without
+from trainer.config.typed import spell
 from trainer.measure.records import RunRecord
 from trainer.scaling.points import Point, device_count, group_runs, make_points, median_run
 from trainer.scaling.projection import Link, Projection, profile_step, project_all
@@ -14,7 +15,7 @@ _REASONS = {
     "data": "waiting for data",
     "communication": "exchanging gradients",
     "waiting": "waiting for slower ranks",
-    "compute": "slower compute, from a smaller share per device or from contention",
+    "compute": "slower compute: a smaller share per device, contention, or a graph or compile that it lacks",
     "other": "work outside the step",
 }
 
@@ -53,10 +54,28 @@ def make_curve(
         notes.append("The devices are CPU ranks, which share their host's cores. This isn't a measure of GPU scaling.")
     if len(points) < len(groups):
         notes.append("Runs with neither the first point's global batch nor its batch per device are left out.")
-    # Under DataParallel a rank's step isn't one device's.
-    projections = project_all(profile_step(base), local, given) if device_count(base) == len(base.ranks) else []
+    notes += filter(None, (_other_settings(median_run(group), base) for group in groups[1:]))
+    # DDP's own step, where that was measured: it replays no graph. Under DataParallel a step isn't one device's.
+    model = next(
+        (g for g in groups if device_count(g[0]) == device_count(base) and g[0].facts.strategy == "ddp"), [base]
+    )
+    rows = project_all(profile_step(median_run(model)), local, given) if model[0].facts.strategy != "dp" else []
+    ideal = points[0].samples_per_second / points[0].world_size
+    projections = [replace(row, efficiency=row.samples_per_second / row.world_size / ideal) for row in rows]
+    if model[0].facts.setting("cuda_graph") is True:
+        notes.append("The projection starts from a step that is replayed as a CUDA graph, which DDP doesn't reach.")
     advice = _recommend(points, base, arguments or base.facts.overrides)
-    return Curve(base.facts.name, _hardware(largest), points, advice, projections, notes=notes)
+    return Curve(base.facts.name, _hardware(largest), points, advice, projections, notes=list(dict.fromkeys(notes)))
+
+
+def _other_settings(run: RunRecord, base: RunRecord) -> str | None:
+    changed = [
+        f"{name}={spell(run.facts.setting(name))} ({run.facts.settings[name]['reason']})"
+        for name in ("cuda_graph", "compile", "cache", "decode", "accumulate")
+        if name in run.facts.settings and run.facts.setting(name) != base.facts.setting(name)
+    ]
+    text = f"Unlike the first point, {run.facts.strategy} runs with {' and '.join(changed)}. That is part of its loss."
+    return text if changed else None
 
 
 def placement_overrides(strategy: str, devices: int) -> list[str]:

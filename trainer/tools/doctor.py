@@ -11,14 +11,13 @@ from typing import TypeVar
 from trainer.checkup import gpu_checks, gpu_probes, host_checks, host_probes, links
 from trainer.checkup.nodes import Nodes
 from trainer.checkup.readings import Check, HostReading
-from trainer.config import compose
 from trainer.files import write_json, write_text
 from trainer.hardware.launch import Launch, read_launch
 from trainer.outputs.document import Table
 from trainer.outputs.folder import make_folder
 from trainer.outputs.markdown import table_markdown
 from trainer.outputs.terminal import say
-from trainer.tools.given import tool_parser
+from trainer.tools.given import read_given, tool_parser
 from trainer.trials.children import Failure, call_apart
 
 T = TypeVar("T")
@@ -33,7 +32,7 @@ def main(arguments: Sequence[str]) -> int:
     form.add_argument("--json", action="store_true", help="print JSON")
     form.add_argument("--markdown", action="store_true", help="print Markdown, to paste into a forum")
     given = parser.parse_intermixed_args(arguments)
-    config, launch = compose.load(given.overrides, given.config, fallback="lenet")[0], read_launch()
+    config, launch = read_given(given, fallback="lenet").config, read_launch()
     folder = make_folder(config.run.dir) if config.run.dir and launch.rank == 0 else None
 
     checks = []
@@ -77,7 +76,10 @@ def _check_nodes(nodes: Nodes, launch: Launch, path: str | None) -> Iterator[Che
     versions = sorted({version for _, _, found in ranks for version in found})
     yield host_checks.judged("nodes", f"torch {' and '.join(versions)}", len(versions) > 1, "Install one on all nodes.")
     on_gpu = all(has_gpus for checks, has_gpus, _ in ranks if checks)
-    for between, link in nodes.measure_links(on_gpu, PROBE_SECONDS + launch.local_size * SECONDS_PER_GPU).items():
+    seconds = PROBE_SECONDS + launch.local_size * SECONDS_PER_GPU
+    if on_gpu:  # Training agrees on things over gloo, whose speed doesn't matter.
+        yield gpu_checks.check_link(nodes.measure_all(False, seconds))
+    for between, link in nodes.measure_links(on_gpu, seconds).items():
         yield gpu_checks.check_link(link, between if launch.world_size > launch.local_size else None)
 
 

@@ -27,6 +27,9 @@ def main(arguments: Sequence[str]) -> int:
     # Where and how it was trained needn't exist here.
     saved = {key: value for key, value in checkpoint["config"].items() if key not in ("strategy", "devices")}
     saved["data"] = saved["data"] | {"decode": "auto", "cache": False}
+    saved["speed"] = saved["speed"] | {
+        "channels_last": saved["speed"]["channels_last"] is True
+    }  # A .view() can refuse it.
     config, recipe = compose.load(given.overrides, saved)
 
     with ExitStack() as stack:
@@ -45,7 +48,7 @@ def main(arguments: Sequence[str]) -> int:
         seed_validation(config.seed, job.group.rank, job.plan.placement.devices)
         validation = Validation(job.recipe, feed, job.group, job.device, job.plan.speed.precision.value)
         parts = job.plan.batching.accumulate.value
-        metrics = validation(models, lambda batch: divide(batch, parts), job.watchdog.beat) or {}
+        metrics = validation(models, job.watchdog.beat, lambda batch: divide(batch, parts)) or {}
     if read_launch().rank == 0:
         pairs = "  ".join(f"{name} {value:.6g}" for name, value in metrics.items())
         print(json.dumps(metrics) if given.json else f"{path}, step {checkpoint['step']:,}: {pairs}")

@@ -1,18 +1,24 @@
 """The command line of a tool that takes the same overrides as training."""
 
-from collections.abc import Sequence
+from argparse import Namespace
 from pathlib import Path
 from typing import NamedTuple
+
+import torch
 
 from trainer.arguments import Parser
 from trainer.config import compose
 from trainer.config.schema import Config
 from trainer.config.usage import key_lines
+from trainer.trials.children import Failure, call_apart
+
+LOAD_SECONDS = 120.0
 
 
 class Given(NamedTuple):
     config: Config
     arguments: list[str]  # as training takes them
+    gpus: int
 
 
 def tool_parser(tool: str, description: str) -> Parser:
@@ -24,7 +30,13 @@ def tool_parser(tool: str, description: str) -> Parser:
     return parser
 
 
-def read_given(tool: str, description: str, arguments: Sequence[str]) -> Given:
-    given = tool_parser(tool, description).parse_intermixed_args(arguments)
-    flags = [f"--config={given.config}"] if given.config else []
-    return Given(compose.load(given.overrides, given.config)[0], [*flags, *given.overrides])
+def read_given(given: Namespace, fallback: str | None = None) -> Given:
+    def load() -> Given:
+        config, _ = compose.load(given.overrides, given.config, fallback)
+        return Given(
+            config, [*[f"--config={given.config}"] * bool(given.config), *given.overrides], torch.cuda.device_count()
+        )
+
+    # Importing a recipe may initialize CUDA, and this process could then fork no probe. Here it only raises the error.
+    result = call_apart([load], LOAD_SECONDS)
+    return load() if isinstance(result, Failure) else result[0]

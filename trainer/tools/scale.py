@@ -4,8 +4,6 @@ import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-import torch
-
 from trainer.checkup.links import measure_local_link
 from trainer.commands import without
 from trainer.config.schema import Config
@@ -19,9 +17,10 @@ from trainer.scaling.curve import batch_overrides, make_curve, placement_overrid
 from trainer.scaling.points import point_label
 from trainer.scaling.projection import Link
 from trainer.scaling.what_if import TITLES, check_ledger
-from trainer.tools.given import read_given
+from trainer.tools.given import read_given, tool_parser
 from trainer.trials.runner import Runner, refuse_several_ranks
 
+ABOUT = "Measure how the job scales over this host's devices."
 LINK_SECONDS = 30.0
 USUAL_LATENCY_US = 25.0
 
@@ -32,6 +31,7 @@ class Setup:
 
     label: str
     overrides: list[str]
+    devices: int
     processes: int
     runs: list[RunRecord] = field(default_factory=list)
     problem: str | None = None
@@ -39,11 +39,13 @@ class Setup:
 
 def main(arguments: Sequence[str]) -> int:
     refuse_several_ranks("scale")
-    given = read_given("scale", "Measure how the job scales over this host's devices.", arguments)
-    config, gpus = given.config, torch.cuda.device_count()
+    given = read_given(tool_parser("scale", ABOUT).parse_intermixed_args(arguments))
+    config, gpus = given.config, given.gpus
     setups = plan_setups(config, gpus)
     folder = tool_folder(config.run.dir, f"{config.recipe['name']}-scale")
-    runner = Runner(config, without(given.arguments, "strategy=", "devices="), folder, config.scale.budget_seconds)
+    runner = Runner(
+        config, gpus, without(given.arguments, "strategy=", "devices="), folder, config.scale.budget_seconds
+    )
     say(f"Measuring {len(setups)} points, {config.scale.repeats} times each, into {folder}", "bold")
     survey, code = _Survey(config, runner, setups, gpus), 0
     try:
@@ -84,14 +86,15 @@ def plan_setups(config: Config, gpus: int) -> list[Setup]:
     if not gpus and strategies == ["dp"]:
         raise UserError("strategy=dp needs GPUs. Leave it out to measure DDP on CPU ranks.")
     counts = sorted({1, *sizes})
-    # With one device there is still the cost of DDP's own code to show.
-    places = [("single", 1), *([("ddp", 1)] if counts == [1] else [(s, n) for n in counts[1:] for s in strategies])]
+    # On one GPU, DDP shows the cost of its own code and of the CUDA graph that it does without.
+    alone = ["single", "ddp"] if (gpus and "ddp" in strategies) or counts == [1] else ["single"]
+    places = [*((strategy, 1) for strategy in alone), *((s, n) for n in counts[1:] for s in strategies)]
     size, setups = train.batch_size or train.batch_per_device or 0, []
     for strategy, devices in places:
         for batch in _batches(config)[: 1 if devices == 1 else None]:
             label = f"{point_label(strategy, devices)}, batch {size * (devices if batch == 'per_device' else 1)}"
             overrides = [*placement_overrides(strategy, devices), *batch_overrides(batch, size)]
-            setups.append(Setup(label, overrides, devices if strategy == "ddp" else 1))
+            setups.append(Setup(label, overrides, devices, devices if strategy == "ddp" else 1))
     return setups
 
 
@@ -116,9 +119,9 @@ class _Survey:
         if not self._setups[0].runs:
             return
         # The first of the largest is at the usual batch.
-        largest = max((setup for setup in self._setups if setup.runs), key=lambda setup: setup.processes)
-        if largest.processes > 1 and self._has_time():
-            self._measure_link(largest.processes)
+        largest = max((setup for setup in self._setups if setup.runs), key=lambda setup: setup.devices)
+        if largest.devices > 1 and self._has_time():
+            self._measure_link(largest.devices)
         for name in TITLES if self._scale.what_if else ():
             if (name != "no_exchange" or largest.processes > 1) and self._has_time():
                 self._what_if(name, largest)

@@ -59,21 +59,25 @@ def side_by_side(arguments: Sequence[str]) -> int:
     waiting, gpus = _expand([(given.config, given.overrides) for given in parsed]), read_gpus()
     shares, total, failed = share_host(read_cpu(), gpus, len(waiting)), len(waiting), 0
     cards = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(len(gpus))))).split(",")
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as under nohup
+        signal.signal(signal.SIGHUP, signal.default_int_handler)
     running: dict[int, tuple[subprocess.Popen[bytes], Path]] = {}
     try:
         while waiting or running:
             for slot in [slot for slot in range(len(shares)) if slot not in running][: len(waiting)]:
-                running[slot] = _start(*waiting.pop(0), shares[slot], cards[slot] if gpus else None)
+                try:
+                    running[slot] = _start(*waiting.pop(0), shares[slot], cards[slot] if gpus else None)
+                except (UserError, OSError) as error:
+                    print(f"An experiment can't start: {error}", flush=True)
+                    failed += 1
             time.sleep(0.1)
             for slot in [slot for slot, (process, _) in running.items() if process.poll() is not None]:
                 failed += not _tell_outcome(*running.pop(slot))
-    except KeyboardInterrupt:
-        print("Stopping. Each experiment saves first.", flush=True)
+    finally:  # On Ctrl-C too. Each one saves first.
         for process, _ in running.values():
             process.send_signal(signal.SIGTERM)
         for process, _ in running.values():
             process.wait()
-        return 130
     if failed:
         raise UserError(f"{failed} of {total} experiments failed.")
     return 0

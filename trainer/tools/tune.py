@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import torch
 import yaml
 
 from trainer.commands import command_line, with_overrides
@@ -19,11 +18,12 @@ from trainer.outputs.columns import rate_text
 from trainer.outputs.document import Table
 from trainer.outputs.folder import tool_folder
 from trainer.outputs.terminal import print_findings, print_table, say
-from trainer.tools.given import read_given
+from trainer.tools.given import read_given, tool_parser
 from trainer.trials.runner import Runner, Trial, refuse_several_ranks
 from trainer.tuning import noise
 from trainer.tuning.search import Search
 
+ABOUT = "Search for the fastest settings that leave the results unchanged."
 FORMAT = 1
 PLAIN_GAIN = 1.3  # too large for noise, also where there was no time to confirm it
 
@@ -37,9 +37,9 @@ class Outcome:
 
 def main(arguments: Sequence[str]) -> int:
     refuse_several_ranks("tune")
-    config, given = read_given("tune", "Search for the fastest settings that leave the results unchanged.", arguments)
-    folder, processes = tool_folder(config.run.dir, f"{config.recipe['name']}-tune"), _processes(config)
-    runner = Runner(config, given, folder, config.tune.budget_seconds)
+    config, given, gpus = read_given(tool_parser("tune", ABOUT).parse_intermixed_args(arguments))
+    folder, processes = tool_folder(config.run.dir, f"{config.recipe['name']}-tune"), _processes(config, gpus)
+    runner = Runner(config, gpus, given, folder, config.tune.budget_seconds)
     search, spare, code = Search(runner, flatten(compose.as_dict(config)), processes), 2 * len(config.tune.also), 0
     say(f"Tuning {processes} process(es) for at most {config.tune.budget_seconds:g} s, into {folder}", "bold")
     try:
@@ -68,6 +68,8 @@ def judge(search: Search) -> Outcome:
         return Outcome(best, None, f"Your settings don't run. These do, at {rate_text(best.rate)} samples/s.")
     if best is start:
         return Outcome(start, 1.0, f"There is no gain: nothing that was tried beats {rate_text(start.rate)} samples/s.")
+    if search.crash:
+        return Outcome(start, 1.0, f"There is no gain: the best candidate failed when it was run again: {search.crash}")
     before, after = map(list, zip(*search.pairs or [(start.rate, best.rate)], strict=True))
     gain, rates = noise.gain(before, after), f"{_rates(after)} against {_rates(before)} samples/s"
     if search.is_confirmed:
@@ -77,11 +79,11 @@ def judge(search: Search) -> Outcome:
     return Outcome(start, 1.0, f"There is no gain beyond noise: the best candidate ran at {rates}.")
 
 
-def _processes(config: Config) -> int:
+def _processes(config: Config, gpus: int) -> int:
     if config.tune.world_size != "auto":
         return config.tune.world_size
     one_process = config.strategy in ("single", "dp") or config.devices != "auto"
-    return 1 if one_process else max(1, torch.cuda.device_count())
+    return 1 if one_process else max(1, gpus)
 
 
 def _as_json(outcome: Outcome, search: Search, runner: Runner, processes: int) -> dict[str, Any]:

@@ -74,9 +74,10 @@ def join(launch: Launch, strategy: str, device: torch.device) -> Iterator[Group]
 def open_store(launch: Launch) -> dist.Store:
     """This attempt's part of torchrun's store. Also points gloo at the network that the store is on."""
     shared, _, _ = next(dist.rendezvous("env://"))
-    if launch.world_size > launch.local_size and (interface := _interface_to(os.environ["MASTER_ADDR"])):
+    store = dist.PrefixStore(_agree_on_attempt(shared, launch), shared)
+    if launch.world_size > launch.local_size and (interface := _interface_to_other_nodes(store, launch)):
         os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
-    return dist.PrefixStore(_agree_on_attempt(shared, launch), shared)
+    return store
 
 
 def _agree_on_attempt(store: dist.Store, launch: Launch) -> str:
@@ -97,13 +98,20 @@ def _agree_on_attempt(store: dist.Store, launch: Launch) -> str:
     return own
 
 
-def _interface_to(host: str) -> str | None:
-    """The interface that reaches `host`. Gloo's own guess, from the host name, is often the loopback."""
+def _interface_to_other_nodes(store: dist.Store, launch: Launch) -> str | None:
+    """Gloo's own guess, from the host name, is often the loopback."""
+    own = _own_address_towards(os.environ["MASTER_ADDR"])
+    store.set(f"address/{launch.rank}", own)
+    if not own:  # The first node's name can be a loopback address to itself, so it asks the others for theirs.
+        others = filter(None, store.multi_get([f"address/{rank}" for rank in range(launch.world_size)]))
+        own = next((_own_address_towards(address.decode()) for address in others), "")
+    return next((name for name, found in psutil.net_if_addrs().items() if own in (a.address for a in found)), None)
+
+
+def _own_address_towards(host: str) -> str:
+    """Empty if that is a loopback address, or there is none."""
     with suppress(OSError), socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
         probe.connect((host, int(os.environ["MASTER_PORT"])))  # Picks a route, and sends nothing.
-        own = probe.getsockname()[0]
-        if not ipaddress.ip_address(own).is_loopback:
-            return next(
-                (name for name, found in psutil.net_if_addrs().items() if own in (a.address for a in found)), None
-            )
-    return None
+        own: str = probe.getsockname()[0]
+        return "" if ipaddress.ip_address(own).is_loopback else own
+    return ""

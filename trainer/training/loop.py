@@ -91,7 +91,7 @@ class Loop:
         progress, ema = self.state.progress, self.state.step.ema
         models = {"": self.state.model} | ({"ema_": ema.model} if ema else {})
         with self.monitor.phase("validation"), self.speedups.outside_training():
-            metrics = self.validation(models, self.speedups.split, self._is_interrupted)
+            metrics = self.validation(models, self._is_interrupted, self.speedups.split, self.speedups.mend_layout)
         if metrics is None:
             return False
         progress.metrics = metrics

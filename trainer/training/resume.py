@@ -10,6 +10,7 @@ from typing import Any
 
 from trainer.config.schema import Config
 from trainer.config.typed import flatten, spell
+from trainer.files import replacing
 from trainer.hardware.cpu import read_text
 from trainer.hardware.launch import attempt_folder, read_launch
 from trainer.messages import UserError, notice
@@ -39,14 +40,25 @@ def open_folder(config: Config, group: Group, stack: ExitStack) -> tuple[Path, d
     # torchrun may number the nodes differently at each start, so any of them may hold the newest.
     looks = group.rank == 0 or (is_first and _listing(folder) != first_listing)
     found = find_checkpoint(folder, config) if looks else None
-    steps = group.gather(found["step"] if found else -1)
+    steps, scores = zip(*group.gather((found["step"], found["best_score"]) if found else (-1, None)), strict=True)
     holder = steps.index(max(steps))
     if found and holder:
         found["file"] += f" on {socket.gethostname()}"
     checkpoint = group.broadcast(found, holder)
     if checkpoint and config.trial.seconds:
         raise UserError(f"{folder} holds a run, whose reports a trial would replace. Use a new run.dir.")
+    if known := [score for score in scores if score is not None]:
+        assert checkpoint
+        checkpoint["best_score"] = max(known)
+        _fetch_to_first(folder / "checkpoints" / "best.pt", scores.index(max(known)), group)
     return folder, checkpoint
+
+
+def _fetch_to_first(path: Path, holder: int, group: Group) -> None:
+    content = holder and group.broadcast(path.read_bytes() if group.rank == holder else b"", holder)
+    if content and group.rank == 0:
+        with replacing(make_folder(path.parent) / path.name, durable=True) as file:
+            file.write(content)
 
 
 def _listing(folder: Path) -> list[tuple[str, int, int]]:

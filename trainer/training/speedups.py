@@ -200,22 +200,25 @@ class Speedups:
         ):
             self._compiler.switch(False)
             self._settle("compile", Setting(False, f"it failed, so the run is eager: {_first_line(error)}"))
-        elif "view size is not compatible" in str(error) and self._may_change_layout():
-            self._contiguous = True
-            set_layout(self._model, channels_last=False)
-            if self._step.ema:
-                set_layout(self._step.ema.model, channels_last=False)
-            for stage in self._step.stages:
-                match_state_layout(stage.update.optimizer)
-            self._settle("channels_last", Setting(False, "the model calls .view(); .reshape() would allow it"))
-        else:
+        elif not self.mend_layout(error):
             return None
         self._monitor.restart_step()
         return self._adapt(batch)
 
-    def _may_change_layout(self) -> bool:
+    def mend_layout(self, error: Exception) -> bool:
+        """Give up an automatic channels_last, if `error` comes from that."""
         layout = self._plan.speed.channels_last
-        return layout.value and layout.reason != BY_USER and not self._contiguous
+        may_change = layout.value and layout.reason != BY_USER and not self._contiguous
+        if not (may_change and "view size is not compatible" in str(error)):
+            return False
+        self._contiguous = True
+        set_layout(self._model, channels_last=False)
+        if self._step.ema:
+            set_layout(self._step.ema.model, channels_last=False)
+        for stage in self._step.stages:
+            match_state_layout(stage.update.optimizer)
+        self._settle("channels_last", Setting(False, "the model calls .view(); .reshape() would allow it"))
+        return True
 
     def _adapt(self, batch: Batch) -> Batch:
         if not self._contiguous:

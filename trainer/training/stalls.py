@@ -22,13 +22,14 @@ class Heartbeat:
     idle: float  # seconds since the training thread last moved
     patient: bool  # in work that may rightly take long
     stack: list[Frame]  # the training thread's, innermost last
+    gpu_busy: bool = False  # with work that was queued before it stopped
     silent: bool = False  # set by the reader, when `beat` has stopped
 
     @property
     def waits_for_others(self) -> bool:
         innermost = self.stack[-1][0] if self.stack else ""
         in_collective = "torch/distributed/" in innermost or innermost.endswith("trainer/training/group.py")
-        return in_collective or self.phase in MEETINGS
+        return self.gpu_busy or in_collective or self.phase in MEETINGS
 
 
 def idle_seconds(ranks: list[Heartbeat]) -> float:
@@ -37,11 +38,11 @@ def idle_seconds(ranks: list[Heartbeat]) -> float:
 
 
 def culprits(ranks: list[Heartbeat]) -> list[Heartbeat]:
-    """Those that are furthest behind. With a GPU the others run ahead, and block anywhere."""
+    """Those that wait for nobody and are furthest behind. With a GPU the others run ahead, and block anywhere."""
     if silent := [rank for rank in ranks if rank.silent]:
         return silent
-    behind = min((rank.step, rank.waits_for_others) for rank in ranks)
-    return [rank for rank in ranks if (rank.step, rank.waits_for_others) == behind]
+    behind = min((rank.waits_for_others, rank.step) for rank in ranks)
+    return [rank for rank in ranks if (rank.waits_for_others, rank.step) == behind]
 
 
 def describe(ranks: list[Heartbeat], world_size: int) -> str:
@@ -56,6 +57,12 @@ def describe(ranks: list[Heartbeat], world_size: int) -> str:
         text += f" Rank {first.rank} on {first.host} waits in {where}:"
     elif first.silent:
         text = f"{who} doesn't answer: it is frozen, cut off, or holds the GIL. It was last seen in {where}:"
+    elif first.gpu_busy:
+        what = "A kernel or the link between the GPUs hangs" if world_size > 1 else "A kernel hangs"
+        text = (
+            f"{who} waits for its GPU. {what}, which `python -m trainer doctor` checks. "
+            f"Python has got as far as {where}:"
+        )
     elif first.waits_for_others and world_size > 1:
         text = (
             f"{who} is stuck in {where}, waiting like the other ranks. Either the link hangs, which "

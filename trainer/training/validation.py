@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from trainer.data.batches import Part
+from trainer.data.batches import Batch, Part, divide
 from trainer.data.feed import Feed
 from trainer.data.order import derive_seed, seed_host
 from trainer.messages import UserError
@@ -38,12 +38,14 @@ def seed_validation(seed: int, rank: int, gpus: Iterable[int]) -> None:
 class Validation:
     def __init__(self, recipe: Recipe, feed: Feed, group: Group, device: torch.device, precision: str) -> None:
         self._recipe, self._feed, self._group, self._device, self._precision = recipe, feed, group, device, precision
+        self._fewest_parts = 1
 
     def __call__(
         self,
         models: dict[str, nn.Module],
-        split: Callable[[list[Part]], list[Part]],
         interrupted: Callable[[], bool | None],
+        split: Callable[[Batch], Batch] = list,
+        mend: Callable[[Exception], bool] = lambda error: False,
     ) -> dict[str, float] | None:
         """The mean of each metric, for each of {prefix: model}. None if any rank was `interrupted`."""
         sums: dict[str, torch.Tensor] = {}
@@ -55,11 +57,9 @@ class Validation:
                 if interrupted():
                     complete = False
                     break
-                for part in split(batch) if batch else ():
-                    samples += part.size
-                    for prefix, model in models.items():
-                        for name, total in self._sums(model, part).items():
-                            sums[prefix + name] = sums.get(prefix + name, 0) + total
+                samples += sum(part.size for part in batch)
+                for name, total in self._batch_sums(models, batch, split, mend) if batch else ():
+                    sums[name] = sums.get(name, 0) + total
 
         ranks = self._group.gather((complete, samples, {name: total.item() for name, total in sums.items()}))
         if not all(complete for complete, _, _ in ranks):
@@ -67,6 +67,29 @@ class Validation:
         samples = sum(count for _, count, _ in ranks)
         names = dict.fromkeys(name for _, _, totals in ranks for name in totals)
         return {name: sum(totals.get(name, 0.0) for _, _, totals in ranks) / samples for name in names}
+
+    def _batch_sums(
+        self,
+        models: dict[str, nn.Module],
+        batch: Batch,
+        split: Callable[[Batch], Batch],
+        mend: Callable[[Exception], bool],
+    ) -> list[tuple[str, torch.Tensor]]:
+        """After a resume, validation may come before the first step, which would have found these limits."""
+        while True:
+            parts = divide(split(batch), self._fewest_parts)
+            try:
+                return [
+                    (prefix + name, total)
+                    for part in parts
+                    for prefix, model in models.items()
+                    for name, total in self._sums(model, part).items()
+                ]
+            except RuntimeError as error:
+                if isinstance(error, torch.OutOfMemoryError) and any(part.size > 1 for part in parts):
+                    self._fewest_parts = 2 * len(parts)
+                elif not mend(error):
+                    raise
 
     def _sums(self, model: nn.Module, part: Part) -> dict[str, torch.Tensor]:
         sums = {

@@ -1,8 +1,6 @@
-"""A thread in each rank that ends a hung job, and tells every node of a failure. It talks through torchrun's store."""
+"""A thread in each rank that ends a job that hangs, or one of which a rank has failed."""
 
-import dataclasses
 import faulthandler
-import json
 import os
 import signal
 import socket
@@ -10,8 +8,6 @@ import sys
 import threading
 import time
 import traceback
-from contextlib import suppress
-from datetime import timedelta
 from typing import Self
 
 import torch.distributed as dist
@@ -22,6 +18,7 @@ from trainer.hardware.launch import Launch
 from trainer.messages import UserError
 from trainer.monitor import Monitor
 from trainer.training import stalls
+from trainer.training.heartbeats import SILENT_ROUNDS, Heartbeats
 from trainer.training.stalls import Frame, Heartbeat
 
 LOOKS = 20  # at the other ranks, within watchdog.seconds
@@ -34,20 +31,19 @@ class Watchdog:
     def __init__(self, config: WatchdogConfig, launch: Launch) -> None:
         self._config, self._launch, self._training_thread = config, launch, threading.get_ident()
         self._monitor: Monitor | None = None
-        self._store: dist.Store | None = None
-        self._look_seconds = max(0.25, (config.seconds or 600) / LOOKS)
+        self._heartbeats: Heartbeats | None = None
+        self._look_seconds = max(0.1, (config.seconds or 600) / LOOKS)
         self._tick = min(1.0, self._look_seconds)
-        self._beat, self._idle, self._position = 0, 0.0, object()
-        self._heard: dict[int, tuple[int, float]] = {}  # each rank's beat, and this rank's idle time when it was new
-        self._looked_at, self._warned, self._beaten_at = 0.0, False, 0.0
+        self._beat, self._idle, self._position, self._beaten_at, self._warned = 0, 0.0, 0.0, 0.0, False
+        self._gpu_query: threading.Thread | None = None
         self._closing = threading.Event()
         self._thread = threading.Thread(target=self._watch, name="watchdog", daemon=True)
 
     def connect(self, store: dist.Store | None) -> None:
         if store and self._launch.world_size > 1:
-            own = store.clone()  # The training thread's connection may be the thing that is blocked.
-            own.set_timeout(timedelta(seconds=max(2.0, self._look_seconds)))
-            self._store = dist.PrefixStore("watchdog", own)
+            self._heartbeats = Heartbeats(
+                store, self._launch.world_size, self._tick, int(self._look_seconds / self._tick)
+            )
 
     def follow(self, monitor: Monitor) -> None:
         self._monitor = monitor
@@ -62,33 +58,33 @@ class Watchdog:
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         self._closing.set()
-        self._thread.join(5)
+        self._thread.join()
         faulthandler.cancel_dump_traceback_later()
-        if not isinstance(error, Exception) or self._store is None:
+        if self._heartbeats is None:
             return
-        if not failures.is_lost_peer(error):
+        own = None
+        if isinstance(error, Exception) and not failures.is_lost_peer(error):
             cause = str(error) if isinstance(error, UserError) else traceback.format_exception_only(error)[-1].strip()
-            text = f"rank {self._launch.rank} on {socket.gethostname()} failed: {cause}"
-            with suppress(RuntimeError):
-                self._store.compare_set("failure", "", text)
-        elif told := self._failure():
-            raise failures.FailedElsewhere(told) from None
+            own = f"rank {self._launch.rank} on {socket.gethostname()} failed: {cause}"
+        self._heartbeats.close(own)
+        if isinstance(error, Exception) and not own and self._heartbeats.failure:
+            raise failures.FailedElsewhere(self._heartbeats.failure) from None
 
     def _watch(self) -> None:
         while not self._closing.wait(self._tick):
-            own = self._heartbeat()
-            if self._store:
-                with suppress(RuntimeError):
-                    self._store.set(f"beat/{own.rank}", json.dumps(dataclasses.asdict(own)))
-            # NCCL doesn't notice that a peer has gone.
-            if (told := self._failure()) and not self._closing.wait(FAILURE_GRACE_SECONDS):
-                self._end(told)
+            own, heartbeats = self._heartbeat(), self._heartbeats
+            others: list[Heartbeat] | None = []
+            if heartbeats:
+                heartbeats.send(own)
+                others = heartbeats.others if heartbeats.missed <= SILENT_ROUNDS else []
+                # NCCL doesn't notice that a peer has gone.
+                if heartbeats.failure and not self._closing.wait(FAILURE_GRACE_SECONDS):
+                    self._end(heartbeats.failure)
             if self._config.seconds:
                 # If a call holds the GIL, this thread stops too, and only faulthandler's can still show the stack.
                 faulthandler.dump_traceback_later(self._limit([own]) + self._look_seconds, file=2)
-                if own.idle >= self._looked_at + self._look_seconds:
-                    self._looked_at = own.idle
-                    self._judge(self._listen(own))
+                if own.idle and others is not None:
+                    self._judge(sorted([own, *others], key=lambda rank: rank.rank))
 
     def _heartbeat(self) -> Heartbeat:
         monitor, stacks = self._monitor, _stacks()
@@ -97,51 +93,45 @@ class Watchdog:
         # Counted in ticks, so that the time in which the whole job was suspended doesn't count.
         self._beat, self._idle = self._beat + 1, self._idle + self._tick
         if position != self._position:
-            self._position, self._idle, self._looked_at, self._warned, self._heard = position, 0.0, 0.0, False, {}
+            self._position, self._idle, self._warned = position, 0.0, False
         patient = step == monitor.run.facts.first_step if monitor else not self._beaten_at
         patient |= phase in ("compile", "checkpoint")
         patient |= any(name in file for stack in stacks.values() for file, _, _ in stack for name in _COMPILERS)
         stack = stacks[self._training_thread][-stalls.SHOWN_FRAMES :]
-        return Heartbeat(
-            self._launch.rank, socket.gethostname(), os.getpid(), self._beat, step, phase, self._idle, patient, stack
-        )
+        gpu_busy = self._idle >= self._look_seconds and self._is_gpu_busy()
+        who = self._launch.rank, socket.gethostname(), os.getpid()
+        return Heartbeat(*who, self._beat, step, phase, self._idle, patient, stack, gpu_busy)
 
-    def _listen(self, own: Heartbeat) -> list[Heartbeat]:
-        ranks = [own]
-        with suppress(RuntimeError):
-            for number in range(self._launch.world_size) if self._store else ():
-                assert self._store
-                if number != own.rank and self._store.check([f"beat/{number}"]):
-                    rank = Heartbeat(**json.loads(self._store.get(f"beat/{number}")))
-                    if self._heard.get(number, (None,))[0] != rank.beat:
-                        self._heard[number] = rank.beat, own.idle
-                    silent = own.idle - self._heard[number][1] >= 4 * self._tick
-                    ranks.append(dataclasses.replace(rank, silent=silent))
-        return sorted(ranks, key=lambda rank: rank.rank)
+    def _is_gpu_busy(self) -> bool:
+        if not (self._monitor and self._monitor.timeline.on_gpu):
+            return False
+        if self._gpu_query and self._gpu_query.is_alive():
+            return True
+        # In a thread of its own: behind a launch that is blocked, even a query may never return.
+        timeline, answers = self._monitor.timeline, list[bool]()
+        self._gpu_query = threading.Thread(target=lambda: answers.append(timeline.has_queued_work()), daemon=True)
+        self._gpu_query.start()
+        self._gpu_query.join(self._tick / 4)
+        return answers != [False]
 
     def _judge(self, ranks: list[Heartbeat]) -> None:
         idle, limit = stalls.idle_seconds(ranks), self._limit(ranks)
-        story = f"for {idle:.0f} s. {stalls.describe(ranks, self._launch.world_size)}"
+        # What is known of the others is up to a look old.
+        is_over = idle + self._look_seconds + 2 * self._tick >= limit
+        if not is_over and (self._warned or idle < max(EARLIEST_WARNING, WARNING_PART * limit)):
+            return
+        story = f"no rank has moved for {idle:.0f} s. {stalls.describe(ranks, self._launch.world_size)}"
         key = "watchdog.slow_seconds" if limit > (self._config.seconds or 0) else "watchdog.seconds"
-        if idle + self._look_seconds + self._tick >= limit:
+        if is_over:
             frozen = [rank.pid for rank in ranks if rank.silent and rank.host == socket.gethostname()]
-            cure = (
-                f"If it is only slow, raise {key}. The same command with this run.dir goes on from the last checkpoint."
-            )
-            self._end(f"the job hangs: no rank has moved {story}\n{cure}", frozen)
-        elif idle >= max(EARLIEST_WARNING, WARNING_PART * limit) and not self._warned:
-            self._warned = True
-            if self._launch.rank == min(rank.rank for rank in ranks if not rank.silent):
-                _write(f"warning: no rank has moved {story}\nThe job is ended after {limit:g} s ({key}).")
+            cure = f"If it is only slow, raise {key}. With the same run.dir it goes on from the last checkpoint."
+            self._end(f"the job hangs: {story}\n{cure}", frozen)
+        self._warned = True
+        if self._launch.rank == min(rank.rank for rank in ranks if not rank.silent):
+            _write(f"warning: {story}\nThe job is ended after {limit:g} s ({key}).")
 
     def _limit(self, ranks: list[Heartbeat]) -> float:
         return max(self._config.seconds or 0, self._config.slow_seconds * any(rank.patient for rank in ranks))
-
-    def _failure(self) -> str | None:
-        with suppress(RuntimeError):
-            if self._store and self._store.check(["failure"]):
-                return self._store.get("failure").decode()
-        return None
 
     def _end(self, message: str, frozen: list[int] | None = None) -> None:
         if failures.first_to_speak():

@@ -2,6 +2,7 @@
 
 import os
 import re
+import statistics
 import sys
 import time
 from collections.abc import Sequence
@@ -45,10 +46,13 @@ class Trial:
 
 
 class Runner:
-    def __init__(self, config: Config, arguments: Sequence[str], folder: Path, budget_seconds: float) -> None:
+    def __init__(
+        self, config: Config, gpus: int, arguments: Sequence[str], folder: Path, budget_seconds: float
+    ) -> None:
         self.arguments = without(arguments, "run.dir=", "scale.", "tune.", "trial.")  # what a real run would be given
         self.trials: list[Trial] = []
         self._folder, self._deadline = make_folder(folder / "trials"), time.monotonic() + budget_seconds
+        self._may_compile = config.speed.compile is True or gpus > 0
         self._own = [f"trial.seconds={config.trial.seconds or SECONDS}"]
         if config.watchdog.seconds == WatchdogConfig().seconds:
             self._own.append(f"watchdog.seconds={HANG_SECONDS}")
@@ -58,15 +62,17 @@ class Runner:
         return self._deadline - time.monotonic()
 
     def has_time_for(self, trials: float = 1) -> bool:
-        usual = sorted(trial.seconds for trial in self.trials if trial.record) or [0.0]
-        return self.seconds_left > max(1.0, 1.1 * trials * usual[len(usual) // 2])
+        return self.seconds_left > max(1.0, 1.1 * trials * self._usual_seconds())
 
-    def run(self, label: str, changes: Sequence[str], processes: int, reserve: float = 0.0) -> Trial:
-        """`reserve` is the part of the budget, in seconds, that this trial mustn't use."""
+    def _usual_seconds(self) -> float:
+        return statistics.median_low([trial.seconds for trial in self.trials if trial.record] or [0.0])
+
+    def run(self, label: str, changes: Sequence[str], processes: int, kept_back: int = 0) -> Trial:
+        """It leaves the time for `kept_back` more trials."""
         folder = next(path for n in count(1) if not (path := self._folder / f"{n:03d}").exists())
         log, start = make_folder(folder) / "output.log", time.monotonic()
         arguments = with_overrides(self.arguments, [*changes, *self._own, f"run.dir={folder}"])
-        allowed = min(self.seconds_left - reserve, self._patience(arguments))
+        allowed = min(self.seconds_left - 1.1 * kept_back * self._usual_seconds(), self._patience(arguments))
         show = partial(_show_progress, label, start, self._deadline)
         try:
             result = call_apart([partial(_torchrun, processes, arguments)], allowed, log, show)
@@ -93,7 +99,9 @@ class Runner:
     def _patience(self, arguments: list[str]) -> float:
         """The watchdog is patient with a start, but one trial that hangs there mustn't take the whole budget."""
         slowest = max((trial.seconds for trial in self.trials if trial.record), default=float("inf"))
-        return max(START_SECONDS, 5 * slowest) + COMPILE_SECONDS * ("speed.compile=true" in arguments)
+        return max(START_SECONDS, 5 * slowest) + COMPILE_SECONDS * (
+            self._may_compile or "speed.compile=true" in arguments
+        )
 
 
 def refuse_several_ranks(tool: str) -> None:

@@ -67,9 +67,17 @@ def settings_of(run: RunRecord) -> dict[str, str]:
 
 def whole_run_seconds(run: RunRecord) -> float:
     """What the steps of the real run would take at this trial's speed."""
-    config, per_epoch, tally = run.facts.config, run.facts.steps_per_epoch, run.ranks[0].tally
+    return _steps(run) * run.ranks[0].tally.wall / run.ranks[0].tally.steps
+
+
+def uses_images_once(run: RunRecord) -> bool:
+    return run.facts.images and _steps(run) <= (run.facts.steps_per_epoch or 0)
+
+
+def _steps(run: RunRecord) -> float:
+    config, per_epoch = run.facts.config, run.facts.steps_per_epoch
     limits = [config["train.max_steps"], per_epoch and config["train.epochs"] and per_epoch * config["train.epochs"]]
-    return float(min(filter(None, limits), default=float("inf"))) * tally.wall / tally.steps
+    return float(min(filter(None, limits), default=float("inf")))
 
 
 def _neighbours(run: RunRecord) -> Iterator[tuple[str, Any, str]]:
@@ -80,7 +88,7 @@ def _neighbours(run: RunRecord) -> Iterator[tuple[str, Any, str]]:
         why = "the step waits for data"
         if rank.devices and facts.images:
             yield "data.decode", "gpu" if facts.setting("decode") == "cpu" else "cpu", why
-        if facts.images or rank.devices:
+        if (facts.images or rank.devices) and not uses_images_once(run):
             yield "data.cache", True, why
         yield "data.workers", 1 if facts.streaming else min(max(1, 2 * workers), MOST_WORKERS), why
         if workers:

@@ -13,6 +13,7 @@ from trainer.tuning.candidates import (
     candidates,
     changing_results,
     settings_of,
+    uses_images_once,
     whole_run_seconds,
 )
 
@@ -30,6 +31,7 @@ class Search:
         self.pairs: list[tuple[float, float]] = []  # the start's rate and the best's
         self.extras: list[tuple[Candidate, Trial]] = []
         self.exhausted = False
+        self.crash: str | None = None  # of the best, when it was run again
         self._runner, self._given, self._processes = runner, given, processes
         self._tried: set[tuple[str, ...]] = set()
 
@@ -51,7 +53,7 @@ class Search:
             kept_back = CONFIRMING_TRIALS + spare_trials if len(self._runner.trials) > 1 else 0
             if not self._runner.has_time_for(1 + kept_back):
                 return
-            self._try(chosen, kept_back * self.best.seconds)
+            self._try(chosen, kept_back)
 
     def confirm(self, spare_trials: int) -> None:
         """In fresh, alternating runs: the search picked its winner partly for being lucky."""
@@ -63,6 +65,7 @@ class Search:
             start = self._run("confirming: your settings", [])
             best = self._run(f"confirming: {' '.join(self.best.overrides)}", self.best.overrides)
             if not (start.record and best.record):
+                self.crash = best.problem if self._runner.has_time_for(0) else None
                 return
             self.pairs.append((start.rate, best.rate))
             if len(self.pairs) >= 2 and noise.gain(*map(list, zip(*self.pairs, strict=True))) < noise.SMALLEST_GAIN:
@@ -88,9 +91,9 @@ class Search:
                 return candidate
         return None
 
-    def _try(self, candidate: Candidate, reserve: float = 0.0) -> None:
+    def _try(self, candidate: Candidate, kept_back: int = 0) -> None:
         self._tried.add(candidate.overrides)
-        trial = self._run(f"{' '.join(candidate.overrides)} ({candidate.why})", self._overrides(candidate), reserve)
+        trial = self._run(f"{' '.join(candidate.overrides)} ({candidate.why})", self._overrides(candidate), kept_back)
         if trial.record and (self.best is None or _beats(trial, self.best)):
             if self.best and trial.rate > NEW_BOTTLENECK * self.best.rate:
                 self._tried = {tried for tried in self._tried if len(tried) > 1 or tried[0].endswith("=auto")}
@@ -103,13 +106,19 @@ class Search:
             change for change in changes if change.partition("=")[2] != spell(self._given[change.partition("=")[0]])
         ]
 
-    def _run(self, label: str, overrides: Sequence[str], reserve: float = 0.0) -> Trial:
-        return self._runner.run(label, overrides, self._processes, reserve)
+    def _run(self, label: str, overrides: Sequence[str], kept_back: int = 0) -> Trial:
+        return self._runner.run(label, overrides, self._processes, kept_back)
 
 
 def _beats(trial: Trial, best: Trial) -> bool:
     assert trial.record and best.record
     if trial.rate < WORTH_KEEPING * best.rate or settings_of(trial.record) == settings_of(best.record):
         return False
+    if (
+        trial.record.facts.setting("cache")
+        and not best.record.facts.setting("cache")
+        and uses_images_once(trial.record)
+    ):
+        return False  # A trial goes round the data again, and the real run doesn't.
     saved = whole_run_seconds(best.record) * (1 - best.rate / trial.rate)
     return trial.record.ranks[0].warmup.wall - best.record.ranks[0].warmup.wall < saved + WARMUP_SLACK_SECONDS
