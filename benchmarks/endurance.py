@@ -14,7 +14,7 @@ import psutil
 from benchmarks.harness import ENV, HERE, hardware, print_markdown
 from benchmarks.starting import spawn, torchrun
 
-JOB = ["recipe=fragile", "recipe.pause_ms=0", "train.batch_size=2", "data.workers=1", "speed.threads=1"]
+JOB = ["recipe=fragile", "recipe.pause_ms=0", "train.batch_size=4", "data.workers=1", "speed.threads=1"]
 STEPS, RUNS = 100_000, 50
 
 

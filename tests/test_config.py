@@ -37,6 +37,7 @@ def test_resnet50_has_torchvisions_published_settings():
         ("recipe.image_size=big", "It takes: N."),
         ("optim.lr=0.1,0.2", "Add --multirun"),
         ("optim.lr=nan", "It takes: a number."),
+        ("seed='3'", "It is in quotes"),
         ("epochs", "Write key=value"),
         ("train.batch_size=8 train.batch_per_device=4", "are alternatives"),
     ],

@@ -14,6 +14,7 @@ from tests.running import Result, command, train
 from trainer import UserError
 from trainer.config.compose import load
 from trainer.outputs.scaling_report import curve_html, read_curve, write_curve
+from trainer.outputs.scaling_tables import remarks
 from trainer.outputs.stored import read_records, write_records
 from trainer.scaling.curve import make_curve
 from trainer.scaling.projection import Link, StepProfile, profile_step, project
@@ -38,6 +39,7 @@ def job(rate, ranks=1, batch=256, shares=None, nodes=1, late=None, **facts):
 
 def test_a_point_has_its_median_spread_and_epoch_time():
     point = make_curve([job(2560), job(4096, 2), job(5120, 2), job(4608, 2)]).points[1]
+    assert "differ by 25%" in remarks(make_curve([job(2560), job(4096, 2), job(5120, 2)]))[0]
     assert sorted(point.repeats) == pytest.approx([4096, 4608, 5120])
     assert (point.speedup, point.efficiency, point.epoch_seconds) == pytest.approx((1.8, 0.9, 25600 / 4608))
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import re
 import types
 import typing
 from collections.abc import Iterator, Mapping
@@ -42,6 +43,8 @@ def convert(value: Any, annotation: Any, key: str) -> Any:
     words += ["true", "false"] if bool in choices else []
     hint = suggest(value, words) if isinstance(value, str) else ""
     hint = f" {hint}" if hint.startswith("Did") else ""
+    if isinstance(value, str) and re.fullmatch(r"-?\d+(\.\d*)?(e-?\d+)?|true|false", value):
+        hint = " It is in quotes, which make it text."
     raise UserError(f"{key}={spell(value)} isn't valid.{hint} It takes: {describe(annotation)}.")
 
 

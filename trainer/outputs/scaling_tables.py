@@ -8,6 +8,7 @@ from trainer.scaling.points import Point
 from trainer.scaling.what_if import TITLES
 
 BATCH_TITLES = {"global": "fixed global batch", "per_device": "fixed batch per device"}
+NOISY = 1.2
 PROJECTED = "Projected, not measured"
 
 
@@ -85,6 +86,14 @@ def remarks(curve: Curve) -> list[str]:
         f"At {point.label}, batch {point.batch_size}, {point.finding}" for point in curve.points if point.finding
     ]
     sentences = [*findings[:1], *findings[1:][-1:], *curve.notes]
+    noisiest = max(curve.points, key=lambda point: max(point.repeats) / min(point.repeats))
+    if (ratio := max(noisiest.repeats) / min(noisiest.repeats)) > NOISY:
+        sentences.append(
+            f"The repeats of {noisiest.label} differ by {ratio - 1:.0%}, so its figures are rough. "
+            "Stop other programs, or raise trial.seconds."
+        )
+    if curve.projections:
+        sentences.append("A projection is an upper bound: it leaves out stragglers, contention and a loader that lags.")
     if not all(check.agrees for check in curve.what_ifs):
         sentences.append(
             "Where a what-if run differs, trust it over the ledger, which counts two things as compute: DDP's copying "
