@@ -12,14 +12,16 @@ import psutil
 
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
 _server = multiprocessing.get_context("forkserver")
-_server.set_forkserver_preload(["trainer.cli", "torchvision", __name__])
+_server.set_forkserver_preload(["trainer.cli", "torchvision", "torch.distributed.run", __name__])
 
 
 class Forked:
-    """One rank, from a server that has torch imported already, which saves seconds. It answers like a Popen."""
+    """One rank, or torchrun for several, from a server that has torch imported already. It answers like a Popen."""
 
-    def __init__(self, arguments: Sequence[str], log: str | Path, env: Mapping[str, str], cwd: str | Path) -> None:
-        self._process = _server.Process(target=_main, args=(arguments, log, {**os.environ, **env}, cwd))
+    def __init__(
+        self, arguments: Sequence[str], log: str | Path, env: Mapping[str, str], cwd: str | Path, ranks: int = 1
+    ) -> None:
+        self._process = _server.Process(target=_main, args=(arguments, log, {**os.environ, **env}, cwd, ranks))
         self._process.start()
 
     def poll(self) -> int | None:
@@ -57,8 +59,10 @@ def marked_processes(mark: str) -> list[psutil.Process]:
     return [p for p in found if mark in " ".join(p.info["cmdline"] or ()) and p.info["status"] != psutil.STATUS_ZOMBIE]
 
 
-def _main(arguments: Sequence[str], log: str | Path, env: dict[str, str], cwd: str | Path) -> None:
+def _main(arguments: Sequence[str], log: str | Path, env: dict[str, str], cwd: str | Path, ranks: int) -> None:
     import faulthandler
+
+    import torch.distributed.run
 
     from trainer.cli import main
 
@@ -69,4 +73,6 @@ def _main(arguments: Sequence[str], log: str | Path, env: dict[str, str], cwd: s
         os.dup2(output.fileno(), 1)
         os.dup2(output.fileno(), 2)
     faulthandler.enable()
-    sys.exit(main(arguments))
+    sys.exit(
+        main(arguments) if ranks == 1 else torch.distributed.run.main([*torchrun(ranks)[len(TORCHRUN) :], *arguments])
+    )

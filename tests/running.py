@@ -45,9 +45,11 @@ def train(arguments, ranks=1, folder="run", check=True, env=None):
 
 def command(arguments, ranks=1, folder="run", check=True, env=None):
     with tempfile.NamedTemporaryFile("r") as log:
-        process = (
-            Forked(arguments, log.name, env or {}, Path.cwd()) if ranks == 1 else start(arguments, ranks, log.name, env)
-        )
+        # A rank reads the environment that torchrun was started with, which a fork doesn't change.
+        if env and ranks > 1:
+            process = start(arguments, ranks, log.name, env)
+        else:
+            process = Forked(arguments, log.name, env or {}, Path.cwd(), ranks)
         try:
             result = Result(process.wait(TIMEOUT), log.read(), Path(folder))
         finally:
