@@ -23,6 +23,7 @@ class Forked:
     ) -> None:
         self._process = _server.Process(target=_main, args=(arguments, log, {**os.environ, **env}, cwd, ranks))
         self._process.start()
+        self.pid = self._process.pid
 
     def poll(self) -> int | None:
         return self._process.exitcode
@@ -32,8 +33,8 @@ class Forked:
         return self.poll()
 
     def send_signal(self, number: int) -> None:
-        if self._process.pid and self.poll() is None:
-            os.kill(self._process.pid, number)
+        if self.pid and self.poll() is None:
+            os.kill(self.pid, number)
 
 
 def spawn(command: Sequence[str], log: str | Path, env: Mapping[str, str], cwd: str | Path) -> subprocess.Popen[bytes]:

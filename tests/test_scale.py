@@ -4,11 +4,12 @@ import shutil
 import signal
 from pathlib import Path
 
+import psutil
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from benchmarks.starting import Forked, marked_processes, wait_for
+from benchmarks.starting import Forked, wait_for
 from tests.records import rank, run
 from tests.running import Result, command, train
 from trainer import UserError
@@ -20,6 +21,7 @@ from trainer.scaling.curve import make_curve
 from trainer.scaling.projection import Link, StepProfile, profile_step, project
 from trainer.scaling.what_if import check_ledger
 from trainer.tools.scale import plan_setups
+from trainer.trials.children import is_alive
 
 QUICK = ["recipe=unruly", "train.batch_size=20", "trial.seconds=0.3", "scale.repeats=1"]
 
@@ -74,6 +76,11 @@ def test_the_advice_keeps_the_global_batch_and_stops_where_devices_stop_paying()
     assert any("left out" in note for note in curve.notes)
     weak = make_curve([job(2560), job(10_240, 4, batch=1024)]).recommendation
     assert weak.command.endswith("train.batch_size=1024") and "changes training results" in weak.text
+
+
+def test_the_advice_pins_a_batch_that_a_file_would_let_grow():
+    curve = make_curve([job(2560), job(4864, 2)], arguments=["--config=mine.yaml"], grows=True)
+    assert curve.recommendation.command.endswith("mine.yaml train.batch_size=256 train.batch_per_device=null")
 
 
 def test_a_graph_that_ddp_lacks_is_named_and_not_projected():
@@ -178,10 +185,11 @@ def test_an_interrupted_tool_leaves_no_process(number, workdir):
     arguments = ["scale", *QUICK, "recipe.fault=hang", "recipe.record=true", "data.workers=1", f"run.dir={workdir}/run"]
     tool = Forked(arguments, "log", {}, workdir)
     wait_for(Path("run/trials/001-seen0").exists)
-    assert len(marked_processes(str(workdir))) == 2
+    descendants = psutil.Process(tool.pid).children(recursive=True)
+    assert len(descendants) >= 3  # torchrun, the rank and its worker
     tool.send_signal(number)
     assert tool.wait(20) == (130 if number == signal.SIGINT else -9)
-    wait_for(lambda: not marked_processes(str(workdir)), 5)
+    wait_for(lambda: not any(map(is_alive, descendants)), 5)
 
 
 def test_the_budget_ends_a_trial_that_hangs():

@@ -6,23 +6,25 @@ import signal
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+from pkgutil import resolve_name
 
 from trainer import failures
 from trainer.arguments import Parser
+from trainer.commands import with_config
 from trainer.config import compose
 from trainer.config.usage import help_text
 from trainer.hardware.launch import read_launch
 from trainer.messages import UserError, suggest
-from trainer.tools import doctor, evaluate, report, scale, sweeps, tune
 from trainer.training.run import train
 
+# By name, so that a training rank doesn't import them.
 TOOLS = {
-    "report": report.main,
-    "scale": scale.main,
-    "tune": tune.main,
-    "doctor": doctor.main,
-    "evaluate": evaluate.main,
-    "experiments": sweeps.side_by_side,
+    "report": "report:main",
+    "scale": "scale:main",
+    "tune": "tune:main",
+    "doctor": "doctor:main",
+    "evaluate": "evaluate:main",
+    "experiments": "sweeps:side_by_side",
 }
 
 
@@ -30,7 +32,7 @@ def main(arguments: Sequence[str]) -> int:
     try:
         if arguments and arguments[0] in TOOLS:
             signal.signal(signal.SIGTERM, signal.default_int_handler)  # A tool then cleans up as on Ctrl-C.
-            code = TOOLS[arguments[0]](arguments[1:])
+            code = resolve_name(f"trainer.tools.{TOOLS[arguments[0]]}")(arguments[1:])
         else:
             code = _train_command(arguments)
         # Frees the process groups, which joins gloo's threads. One that wakes while Python exits aborts the process.
@@ -59,10 +61,9 @@ def _train_command(arguments: Sequence[str]) -> int:
     if given.overrides and (word := given.overrides[0]).isalpha() and "Did" in (hint := suggest(word, TOOLS)):
         raise UserError(f"'{word}' is neither a key=value nor a command in first place. {hint}")
     first = read_launch().rank == 0
-    flags = [f"--config={given.config}"] if given.config else []
 
     if given.multirun:
-        return sweeps.in_turn(given.config, given.overrides)
+        return int(resolve_name("trainer.tools.sweeps:in_turn")(given.config, given.overrides))
     if given.help:
         named = given.config or any(override.startswith("recipe=") for override in given.overrides)
         if first:
@@ -73,4 +74,4 @@ def _train_command(arguments: Sequence[str]) -> int:
         if first:
             print(compose.to_yaml(config), end="")
         return 0
-    return train(config, recipe, [*flags, *given.overrides])
+    return train(config, recipe, with_config(given.config, given.overrides))

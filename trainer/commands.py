@@ -2,12 +2,17 @@
 
 import shlex
 from collections.abc import Sequence
+from pathlib import Path
 
 
 def with_overrides(overrides: Sequence[str], changes: Sequence[str]) -> list[str]:
     """`overrides`, with the keys in `changes` replaced."""
     changed = {change.partition("=")[0] for change in changes}
     return [given for given in overrides if given.partition("=")[0].lstrip("+") not in changed] + list(changes)
+
+
+def with_config(file: Path | None, overrides: Sequence[str]) -> list[str]:
+    return [f"--config={file}", *overrides] if file else list(overrides)
 
 
 def without(overrides: Sequence[str], *prefixes: str) -> list[str]:

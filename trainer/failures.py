@@ -10,7 +10,7 @@ from contextlib import suppress
 import psutil
 import torch
 
-from trainer.hardware.launch import attempt_folder
+from trainer.hardware.launch import attempt_folder, read_launch
 from trainer.messages import UserError
 
 DEAD_WORKER = (
@@ -86,7 +86,7 @@ def is_sibling(pid: int) -> bool:
 
 
 def _in_job() -> bool:
-    return os.environ.get("WORLD_SIZE", "1") != "1"
+    return read_launch().world_size > 1
 
 
 def _cure(error: BaseException) -> str | None:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from trainer.checkup.host_checks import judged
 from trainer.checkup.readings import CardReading, Check, LinkReading, PeerReading
-from trainer.hardware.datasheet import memory_bandwidth, peaks
+from trainer.hardware.datasheet import peaks
 
 # The least share of the data sheet that a healthy card reaches, and of its best sibling.
 MATMUL, MEMORY, UPLOAD = (0.5, 0.85), (0.6, 0.85), (0.4, 0.6)
@@ -26,7 +26,7 @@ def check_cards(cards: list[CardReading]) -> Iterator[Check]:
         placing = "Check its slot and riser, and that this job's cores are on its socket (nvidia-smi topo -m)."
         for title, field, unit, peak, limits, cure in [
             ("matmul", "tflops", "TFLOP/s", sheet and sheet.half, MATMUL, LOOK_AT_CARD),
-            ("memory", "memory_gbs", "GB/s", memory_bandwidth(card.name), MEMORY, LOOK_AT_CARD),
+            ("memory", "memory_gbs", "GB/s", sheet and sheet.memory_gbs, MEMORY, LOOK_AT_CARD),
             ("upload", "upload_gbs", "GB/s", link, UPLOAD, placing),
         ]:
             value, best = getattr(card, field), max(getattr(other, field) or 0.0 for other in siblings)

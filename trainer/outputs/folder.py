@@ -23,7 +23,7 @@ def new_run_folder(name: str) -> Path:
 
 
 def tool_folder(given: str | None, name: str) -> Path:
-    """The folder for what scale, tune or doctor writes."""
+    """The folder for what scale or tune writes."""
     folder = make_folder(given) if given else new_run_folder(name)
     if (folder / "records.json").exists() or (folder / "checkpoints").exists():
         raise UserError(f"{folder} holds a training run, whose reports would be replaced. Use a new run.dir.")

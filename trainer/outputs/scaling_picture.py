@@ -23,8 +23,7 @@ class Line(NamedTuple):
 
 def measured_charts(curve: Curve) -> str:
     first, counts = curve.points[0], sorted({point.world_size for point in curve.points})
-    per_device = first.samples_per_second / first.world_size
-    rates = [Line("ideal", [(n, per_device * n) for n in counts], "#999999", "2 3")]
+    rates = [Line("ideal", [(n, first.ideal(n)) for n in counts], "#999999", "2 3")]
     shares = [Line("ideal", [(n, 100.0) for n in counts], "#999999", "2 3")]
     for (name, points), colour in zip(series(curve).items(), cycle(PALETTE)):
         spreads = tuple((p.world_size, min(p.repeats), max(p.repeats)) for p in points)

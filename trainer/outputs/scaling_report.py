@@ -80,7 +80,7 @@ def read_curve(folder: Path) -> Curve:
 
 def _bars(curve: Curve) -> list[str]:
     """Each point's throughput, with dots up to the ideal."""
-    ideals = [point.samples_per_second / point.efficiency for point in curve.points]
+    ideals = [curve.points[0].ideal(point.world_size) for point in curve.points]
     unit = max(*ideals, *(point.samples_per_second for point in curve.points)) / BAR
     labels = [f"{point.label}, batch {point.batch_size}" for point in curve.points]
     return [
@@ -96,8 +96,7 @@ def _write_board(folder: Path, curve: Curve) -> None:
     for old in folder.glob("*/events.out.tfevents.*"):
         old.unlink()
     first = curve.points[0]
-    per_device = first.samples_per_second / first.world_size
-    lines = {("scaling", "ideal"): [(n, per_device * n, 1.0) for n in sorted({p.world_size for p in curve.points})]}
+    lines = {("scaling", "ideal"): [(n, first.ideal(n), 1.0) for n in sorted({p.world_size for p in curve.points})]}
     for name, points in series(curve).items():
         lines["scaling", name] = [(p.world_size, p.samples_per_second, p.efficiency) for p in points]
     for row in curve.projections:

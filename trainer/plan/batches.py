@@ -35,8 +35,7 @@ def plan_batches(config: Config, replicas: int, work: Workload) -> Batching:
     if work.samples is not None and work.samples < size:
         raise too_few_samples(work.samples, size)
     per_epoch = None if work.samples is None else work.samples // size
-    limits = [train.max_steps, per_epoch * train.epochs if per_epoch and train.epochs else None]
-    total = min(filter(None, limits), default=None)
+    total = run_length(train.max_steps, train.epochs, per_epoch)
     if total is None and config.optim.schedule == "cosine":
         raise UserError(
             "A cosine schedule needs the run's length. Set train.max_steps, or give the data set a __len__."
@@ -46,6 +45,10 @@ def plan_batches(config: Config, replicas: int, work: Workload) -> Batching:
     return Batching(
         Setting(size, reason), accumulate, per_epoch, total, round(config.optim.warmup_epochs * (per_epoch or 0))
     )
+
+
+def run_length(max_steps: int | None, epochs: int | None, steps_per_epoch: int | None) -> int | None:
+    return min(filter(None, [max_steps, epochs and steps_per_epoch and epochs * steps_per_epoch]), default=None)
 
 
 def too_few_samples(samples: int, batch_size: int) -> UserError:

@@ -45,8 +45,9 @@ def make_curve(
     arguments: list[str] | None = None,
     local: Link | None = None,
     given: Link | None = None,
+    grows: bool = False,
 ) -> Curve:
-    """`arguments` are the user's, where the runs' own have a trial's added."""
+    """For trials, whose own config was changed: the user's `arguments`, and whether their batch `grows`."""
     groups = group_runs(runs)
     base, largest, points = median_run(groups[0]), groups[-1][0], make_points(groups, usual)
     notes = []
@@ -60,11 +61,11 @@ def make_curve(
         (g for g in groups if device_count(g[0]) == device_count(base) and g[0].facts.strategy == "ddp"), [base]
     )
     rows = project_all(profile_step(median_run(model)), local, given) if model[0].facts.strategy != "dp" else []
-    ideal = points[0].samples_per_second / points[0].world_size
-    projections = [replace(row, efficiency=row.samples_per_second / row.world_size / ideal) for row in rows]
+    projections = [replace(row, efficiency=row.samples_per_second / points[0].ideal(row.world_size)) for row in rows]
     if model[0].facts.setting("cuda_graph") is True:
         notes.append("The projection starts from a step that is replayed as a CUDA graph, which DDP doesn't reach.")
-    advice = _recommend(points, base, arguments or base.facts.overrides)
+    grows |= bool(base.facts.config.get("train.batch_per_device"))
+    advice = _recommend(points, base, arguments or base.facts.overrides, grows)
     return Curve(base.facts.name, _hardware(largest), points, advice, projections, notes=list(dict.fromkeys(notes)))
 
 
@@ -89,7 +90,7 @@ def batch_overrides(batch: str, size: int) -> list[str]:
     return [f"train.{fixed}={size}", f"train.{other}=null"]
 
 
-def _recommend(points: list[Point], base: RunRecord, arguments: list[str]) -> Recommendation:
+def _recommend(points: list[Point], base: RunRecord, arguments: list[str], grows: bool) -> Recommendation:
     first = points[0]
     # A growing batch changes the optimization, so it is recommended only when nothing else was measured.
     same_batch = [point for point in points if point.batch_size == first.batch_size]
@@ -116,14 +117,14 @@ def _recommend(points: list[Point], base: RunRecord, arguments: list[str]) -> Re
         sentences.append("Mend that finding and measure again: more devices may then pay.")
     elif largest.efficiency < WASTEFUL:
         sentences.append("For several experiments, launch/experiments.sh gets more done: it gives each its own device.")
-    command = _command(best, first, arguments) if base.facts.config else None
+    command = _command(best, first, arguments, grows) if base.facts.config else None
     return Recommendation(best.strategy, best.world_size, " ".join(sentences), command)
 
 
-def _command(point: Point, first: Point, arguments: list[str]) -> str:
+def _command(point: Point, first: Point, arguments: list[str], grows: bool) -> str:
     arguments = without(arguments, "strategy=", "devices=", "trial.")
-    if point.world_size > first.world_size and (point.batch != "global" or any("per_device=" in a for a in arguments)):
-        arguments = [*without(arguments, "train.batch_"), f"train.batch_size={point.batch_size}"]
+    if point.world_size > first.world_size and (point.batch != "global" or grows):
+        arguments = [*without(arguments, "train.batch_"), *batch_overrides("global", point.batch_size)[: 1 + grows]]
     if point.strategy == "dp":
         arguments += placement_overrides("dp", point.world_size)
     return command_line(arguments, point.world_size // point.nodes if point.strategy == "ddp" else 1, point.nodes)

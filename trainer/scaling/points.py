@@ -29,6 +29,10 @@ class Point:
     def label(self) -> str:
         return point_label(self.strategy, self.world_size, self.nodes)
 
+    def ideal(self, devices: int) -> float:
+        """The rate on `devices` if scaling from this point lost nothing."""
+        return self.samples_per_second / self.world_size * devices
+
 
 def point_label(strategy: str, devices: int, nodes: int = 1) -> str:
     return f"{strategy} x {devices}" + (f" on {nodes} nodes" if nodes > 1 else "")

@@ -57,23 +57,23 @@ def main(arguments: Sequence[str]) -> int:
 
 
 def _check_alone(path: str | None) -> Iterator[Check]:
-    hosts: list[HostReading] = []
-    yield from _check_machine(path, hosts)
-    gpus = len(hosts[0].gpus) if hosts else 0
+    host = _read(host_probes.read_host, 2 * PROBE_SECONDS)
+    yield from _check_machine(host, path)
+    gpus = len(host.gpus) if isinstance(host, HostReading) else 0
     attempt = partial(links.measure_local_link, gpus or 2, bool(gpus), PROBE_SECONDS + gpus * SECONDS_PER_GPU)
     yield gpu_checks.check_link(links.retrying_without_p2p(attempt))
 
 
 def _check_nodes(nodes: Nodes, launch: Launch, path: str | None) -> Iterator[Check]:
-    hosts: list[HostReading] = []
-    own = [] if launch.local_rank else list(_check_machine(path, hosts))
-    gpus = len(hosts[0].gpus) if hosts else 0
+    host = None if launch.local_rank else _read(host_probes.read_host, 2 * PROBE_SECONDS)
+    own = list(_check_machine(host, path)) if host else []
+    gpus, version = (len(host.gpus), host.torch) if isinstance(host, HostReading) else (0, None)
     if 0 < gpus < launch.local_size:
         own.append(Check("failure", "ranks", f"{launch.local_size} for {gpus} GPU(s)", "Use --nproc-per-node=gpu."))
     named = [dataclasses.asdict(check) | {"host": socket.gethostname()} for check in own]
-    ranks = nodes.gather([named, gpus >= launch.local_size, [host.torch for host in hosts]])
+    ranks = nodes.gather([named, gpus >= launch.local_size, version])
     yield from (Check(**check) for checks, _, _ in ranks for check in checks)
-    versions = sorted({version for _, _, found in ranks for version in found})
+    versions = sorted({version for _, _, version in ranks if version})
     yield host_checks.judged("nodes", f"torch {' and '.join(versions)}", len(versions) > 1, "Install one on all nodes.")
     on_gpu = all(has_gpus for checks, has_gpus, _ in ranks if checks)
     seconds = PROBE_SECONDS + launch.local_size * SECONDS_PER_GPU
@@ -83,34 +83,31 @@ def _check_nodes(nodes: Nodes, launch: Launch, path: str | None) -> Iterator[Che
         yield gpu_checks.check_link(link, between if launch.world_size > launch.local_size else None)
 
 
-def _check_machine(path: str | None, hosts: list[HostReading]) -> Iterator[Check]:
-    """Puts the host's reading into `hosts`, if there is one to be had."""
-
-    def keep(host: HostReading) -> Iterable[Check]:
-        hosts.append(host)
-        return host_checks.check_host(host)
-
+def _check_machine(host: HostReading | Failure, path: str | None) -> Iterator[Check]:
     driver = "Check that nvidia-smi answers, and look for Xid errors in dmesg."
-    yield from _probe("host", host_probes.read_host, keep, 2 * PROBE_SECONDS, driver)
-    for host in hosts:
-        seconds = PROBE_SECONDS + SECONDS_PER_GPU * len(host.gpus)
-        if host.gpus:
-            yield from _probe(
-                "GPUs", partial(gpu_probes.read_cards, host.gpus), gpu_checks.check_cards, seconds, driver
-            )
-        if len(host.gpus) > 1:
-            peers = partial(gpu_probes.read_peers, host.gpus)
-            yield from _probe("peer copies", peers, gpu_checks.check_peers, seconds, gpu_checks.NO_P2P)
-        if path:
-            judge, cure = partial(host_checks.check_data, host=host), "Check data.path, and that its storage answers."
-            yield from _probe("data", partial(host_probes.read_data, path), judge, 2 * PROBE_SECONDS, cure)
+    yield from _judge("host", host, host_checks.check_host, driver)
+    if isinstance(host, Failure):
+        return
+    seconds = PROBE_SECONDS + SECONDS_PER_GPU * len(host.gpus)
+    if host.gpus:
+        cards = _read(partial(gpu_probes.read_cards, host.gpus), seconds)
+        yield from _judge("GPUs", cards, gpu_checks.check_cards, driver)
+    if len(host.gpus) > 1:
+        peers = _read(partial(gpu_probes.read_peers, host.gpus), seconds)
+        yield from _judge("peer copies", peers, gpu_checks.check_peers, gpu_checks.NO_P2P)
+    if path:
+        data = _read(partial(host_probes.read_data, path), 2 * PROBE_SECONDS)
+        cure = "Check data.path, and that its storage answers."
+        yield from _judge("data", data, partial(host_checks.check_data, host=host), cure)
 
 
-def _probe(
-    name: str, read: Callable[[], T], judge: Callable[[T], Iterable[Check]], seconds: float, cure: str
-) -> Iterable[Check]:
-    result = call_apart([read], seconds)
-    return [Check("failure", name, result.reason, cure)] if isinstance(result, Failure) else judge(result[0])
+def _read(probe: Callable[[], T], seconds: float) -> T | Failure:
+    result = call_apart([probe], seconds)
+    return result if isinstance(result, Failure) else result[0]
+
+
+def _judge(name: str, reading: T | Failure, check: Callable[[T], Iterable[Check]], cure: str) -> Iterable[Check]:
+    return [Check("failure", name, reading.reason, cure)] if isinstance(reading, Failure) else check(reading)
 
 
 def _print(check: Check) -> None:

@@ -12,6 +12,7 @@ from trainer.hardware.launch import read_launch
 from trainer.messages import UserError
 from trainer.training.checkpoints import load_checkpoint
 from trainer.training.ema import MovingAverage
+from trainer.training.resume import other_metadata
 from trainer.training.run import prepare
 from trainer.training.state import load_weights
 from trainer.training.validation import Validation, seed_validation
@@ -27,18 +28,14 @@ def main(arguments: Sequence[str]) -> int:
     # Where and how it was trained needn't exist here.
     saved = {key: value for key, value in checkpoint["config"].items() if key not in ("strategy", "devices")}
     saved["data"] = saved["data"] | {"decode": "auto", "cache": False}
-    saved["speed"] = saved["speed"] | {
-        "channels_last": saved["speed"]["channels_last"] is True
-    }  # A .view() can refuse it.
+    # A model's .view() can refuse the automatic layout.
+    saved["speed"] = saved["speed"] | {"channels_last": saved["speed"]["channels_last"] is True}
     config, recipe = compose.load(given.overrides, saved)
 
     with ExitStack() as stack:
         job = prepare(config, recipe, stack)
-        for name, value in checkpoint["metadata"].items():
-            if job.identity["metadata"].get(name, value) != value:
-                raise UserError(
-                    f"The data's '{name}' differ from the checkpoint's. Use a data.path with the same ones."
-                )
+        if name := other_metadata(checkpoint, job.identity):
+            raise UserError(f"The data's '{name}' differ from the checkpoint's. Use a data.path with the same ones.")
         if (feed := job.inputs.validation_feed(job.plan, 1)) is None:
             raise UserError('There is no validation data: the recipe\'s dataset("val") gives none.')
         stack.enter_context(closing(feed))

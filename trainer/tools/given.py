@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 
 from trainer.arguments import Parser
+from trainer.commands import with_config
 from trainer.config import compose
 from trainer.config.schema import Config
 from trainer.config.usage import key_lines
@@ -33,9 +34,7 @@ def tool_parser(tool: str, description: str) -> Parser:
 def read_given(given: Namespace, fallback: str | None = None) -> Given:
     def load() -> Given:
         config, _ = compose.load(given.overrides, given.config, fallback)
-        return Given(
-            config, [*[f"--config={given.config}"] * bool(given.config), *given.overrides], torch.cuda.device_count()
-        )
+        return Given(config, with_config(given.config, given.overrides), torch.cuda.device_count())
 
     # Importing a recipe may initialize CUDA, and this process could then fork no probe. Here it only raises the error.
     result = call_apart([load], LOAD_SECONDS)

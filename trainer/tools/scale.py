@@ -31,10 +31,14 @@ class Setup:
 
     label: str
     overrides: list[str]
+    strategy: str
     devices: int
-    processes: int
     runs: list[RunRecord] = field(default_factory=list)
     problem: str | None = None
+
+    @property
+    def processes(self) -> int:
+        return self.devices if self.strategy == "ddp" else 1
 
 
 def main(arguments: Sequence[str]) -> int:
@@ -60,7 +64,8 @@ def main(arguments: Sequence[str]) -> int:
 
     gbps, runs = config.scale.link_gbps, [run for setup in setups for run in setup.runs]
     given_link = Link("the link that you gave", gbps, USUAL_LATENCY_US) if gbps else None
-    curve = make_curve(runs, _batches(config)[0], runner.arguments, survey.link, given_link)
+    grows = bool(config.train.batch_per_device)
+    curve = make_curve(runs, _batches(config)[0], runner.arguments, survey.link, given_link, grows)
     checks = [check_ledger(name, setup.label, setup.runs, rate) for name, setup, rate in survey.what_ifs]
     curve = dataclasses.replace(curve, what_ifs=checks, notes=[*survey.notes, *curve.notes])
     write_curve(folder, curve)
@@ -94,7 +99,7 @@ def plan_setups(config: Config, gpus: int) -> list[Setup]:
         for batch in _batches(config)[: 1 if devices == 1 else None]:
             label = f"{point_label(strategy, devices)}, batch {size * (devices if batch == 'per_device' else 1)}"
             overrides = [*placement_overrides(strategy, devices), *batch_overrides(batch, size)]
-            setups.append(Setup(label, overrides, devices, devices if strategy == "ddp" else 1))
+            setups.append(Setup(label, overrides, strategy, devices))
     return setups
 
 
@@ -132,7 +137,8 @@ class _Survey:
 
     def _round(self) -> None:
         for setup in self._setups:
-            if not setup.problem and ((setup is self._setups[0] and not setup.runs) or self._has_time()):
+            hopeless = setup.problem and not setup.runs
+            if not hopeless and ((setup is self._setups[0] and not setup.runs) or self._has_time()):
                 trial = self._runner.run(setup.label, setup.overrides, setup.processes)
                 setup.runs += [trial.record] if trial.record else []
                 setup.problem = trial.problem

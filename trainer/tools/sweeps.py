@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
-from trainer.commands import command_line, with_overrides
+from trainer.commands import command_line, with_config, with_overrides
 from trainer.config import compose
 from trainer.hardware.cpu import read_cpu
 from trainer.hardware.gpu import read_gpus
@@ -33,11 +33,11 @@ key=a,b makes one for each value, and -- separates experiments that have nothing
 def in_turn(file: Path | None, overrides: list[str]) -> int:
     """Each combination in a process of its own, so that none inherits another's memory or settings."""
     if (ranks := read_launch().world_size) > 1:
-        flags = [f"--config={file}"] if file else []
         raise UserError(
             f"--multirun would run the sweep in each of the {ranks} ranks. Run it in one process:\n"
-            f"  python -m trainer --multirun {shlex.join([*flags, *overrides])}\n"
-            f"or start one job per value, such as:\n  {command_line([*flags, *_combinations(overrides)[0]], ranks)}"
+            f"  python -m trainer --multirun {shlex.join(with_config(file, overrides))}\n"
+            f"or start one job per value, "
+            f"such as:\n  {command_line(with_config(file, _combinations(overrides)[0]), ranks)}"
         )
     jobs, failed = _expand([(file, overrides)]), 0
     for number, (job, _, _) in enumerate(jobs, 1):
@@ -86,7 +86,7 @@ def side_by_side(arguments: Sequence[str]) -> int:
 def _expand(groups: list[tuple[Path | None, list[str]]]) -> list[tuple[list[str], str, str | None]]:
     """Each job's arguments, recipe and folder. Loading its config finds a bad value before hours of training."""
     loaded = [
-        ([*[f"--config={file}"] * bool(file), *job], compose.load(job, file)[0])
+        (with_config(file, job), compose.load(job, file)[0])
         for file, overrides in groups
         for job in _combinations(overrides)
     ]

@@ -75,7 +75,8 @@ def judge(search: Search) -> Outcome:
     if search.is_confirmed:
         return Outcome(best, gain, f"{gain:.2f} times the speed, confirmed in alternating runs: {rates}.")
     if min(after) > PLAIN_GAIN * max(before):
-        return Outcome(best, gain, f"{gain:.2f} times the speed, with too few runs to confirm it: {rates}.")
+        doubt = "too few runs" if len(search.pairs) < noise.MOST_PAIRS else "runs too uneven"
+        return Outcome(best, gain, f"{gain:.2f} times the speed, with {doubt} to confirm it: {rates}.")
     return Outcome(start, 1.0, f"There is no gain beyond noise: the best candidate ran at {rates}.")
 
 

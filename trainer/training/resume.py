@@ -119,15 +119,20 @@ def changed_settings(checkpoint: dict[str, Any], identity: dict[str, Any]) -> li
         refusals.append(f"The global batch was {size} and is now {identity['batch_size']}. Set train.batch_size={size}")
     if (samples := checkpoint["samples"]) != identity["samples"]:
         refusals.append(f"The training set had {samples} samples and now has {identity['samples']}. Restore data.path")
-    for name, value in checkpoint["metadata"].items():
-        if identity["metadata"].get(name, value) != value:
-            refusals.append(f"The data's '{name}' differ from the checkpoint's. Restore data.path")
+    if name := other_metadata(checkpoint, identity):
+        refusals.append(f"The data's '{name}' differ from the checkpoint's. Restore data.path")
     if refusals:
         raise UserError(f"This run can't be resumed. {refusals[0]}, or use a new run.dir.")
     keys = [
         key for key in now if not key.startswith(("run.", "scale.", "tune.")) and before.get(key, now[key]) != now[key]
     ]
     return [f"{key}={spell(now[key])} (was {spell(before[key])})" for key in keys]
+
+
+def other_metadata(checkpoint: dict[str, Any], identity: dict[str, Any]) -> str | None:
+    """The first entry, such as the classes, that isn't what the checkpoint was trained with."""
+    saved = checkpoint["metadata"].items()
+    return next((name for name, value in saved if identity["metadata"].get(name, value) != value), None)
 
 
 def is_complete(checkpoint: dict[str, Any], config: Config, total_steps: int | None, known_length: bool) -> bool:

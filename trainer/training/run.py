@@ -126,7 +126,7 @@ def _assemble(
 ) -> Loop:
     config, plan, group = job.recipe.config, job.plan, job.group
     progress = dataclasses.replace(progress_of(checkpoint), finished=False) if checkpoint else Progress()
-    # Workers are forked first, while this process has no threads of its own.
+    # Workers are forked first: one forked later would inherit the locks and pipes of the monitor's threads.
     feed = stack.enter_context(closing(job.inputs.training_feed(plan, progress)))
     is_trial = bool(config.trial.seconds)
     validation, every = None, 0 if is_trial else config.train.validate_every

@@ -44,7 +44,7 @@ class Validation:
         self,
         models: dict[str, nn.Module],
         interrupted: Callable[[], bool | None],
-        split: Callable[[Batch], Batch] = list,
+        split: Callable[[Batch], Batch],
         mend: Callable[[Exception], bool] = lambda error: False,
     ) -> dict[str, float] | None:
         """The mean of each metric, for each of {prefix: model}. None if any rank was `interrupted`."""

@@ -87,17 +87,18 @@ class Watchdog:
                     self._judge(sorted([own, *others], key=lambda rank: rank.rank))
 
     def _heartbeat(self) -> Heartbeat:
-        monitor, stacks = self._monitor, _stacks()
+        monitor = self._monitor
         step, phase = (monitor.step, monitor.timeline.phase) if monitor else (0, "setup")
         position = monitor.timeline.moved_at if monitor else self._beaten_at
         # Counted in ticks, so that the time in which the whole job was suspended doesn't count.
         self._beat, self._idle = self._beat + 1, self._idle + self._tick
         if position != self._position:
             self._position, self._idle, self._warned = position, 0.0, False
+        stacks = _stacks() if self._idle or self._heartbeats else {}  # Walking them takes the GIL from the step.
         patient = step == monitor.run.facts.first_step if monitor else not self._beaten_at
         patient |= phase in ("compile", "checkpoint")
         patient |= any(name in file for stack in stacks.values() for file, _, _ in stack for name in _COMPILERS)
-        stack = stacks[self._training_thread][-stalls.SHOWN_FRAMES :]
+        stack = stacks.get(self._training_thread, [])[-stalls.SHOWN_FRAMES :]
         gpu_busy = self._idle >= self._look_seconds and self._is_gpu_busy()
         who = self._launch.rank, socket.gethostname(), os.getpid()
         return Heartbeat(*who, self._beat, step, phase, self._idle, patient, stack, gpu_busy)

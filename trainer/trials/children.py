@@ -86,14 +86,14 @@ def _kill(children: list[Any]) -> None:
             process.kill()
     # A GPU's memory is free for the next trial only once its process is gone.
     deadline = time.monotonic() + 10
-    while any(map(_is_alive, descendants)) and time.monotonic() < deadline:
+    while any(map(is_alive, descendants)) and time.monotonic() < deadline:
         time.sleep(0.02)
     for child in children:
         child.join(max(0, deadline - time.monotonic()))
     signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
 
 
-def _is_alive(process: psutil.Process) -> bool:
+def is_alive(process: psutil.Process) -> bool:
     with suppress(psutil.Error):
         return process.status() != psutil.STATUS_ZOMBIE
     return False

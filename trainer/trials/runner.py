@@ -25,6 +25,7 @@ from trainer.outputs.stored import read_records
 from trainer.outputs.terminal import say
 from trainer.trials.children import Failure, call_apart
 
+ENTRY_POINT = Path(__file__).parents[1] / "__main__.py"
 SECONDS = 4.0
 HANG_SECONDS = 30.0
 START_SECONDS = 60.0  # the least that a later trial is allowed, however quick the others were
@@ -112,8 +113,10 @@ def refuse_several_ranks(tool: str) -> None:
 def _torchrun(processes: int, arguments: list[str]) -> bool:
     for name in ("RANK", "WORLD_SIZE", "TORCHELASTIC_ERROR_FILE"):
         os.environ.pop(name, None)
+    # Forked ranks have torch imported already, which would take longer than a trial measures.
+    launcher = ["--standalone", f"--nproc-per-node={processes}", "--start-method=fork", "--run-path"]
     try:
-        torch.distributed.run.main(["--standalone", f"--nproc-per-node={processes}", "-m", "trainer", *arguments])
+        torch.distributed.run.main([*launcher, str(ENTRY_POINT), *arguments])
     except ChildFailedError as error:
         rank, failure = error.get_first_failure()
         how = f"was killed by {failure.signal_name()}" if failure.exitcode < 0 else f"exited with {failure.exitcode}"

@@ -1,5 +1,6 @@
 """What to try next, given the record of the best trial so far. The likeliest gain comes first."""
 
+import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -8,6 +9,7 @@ from trainer.config.typed import spell, walk
 from trainer.diagnose.finding import mean_share
 from trainer.diagnose.rules import diagnose
 from trainer.measure.records import RunRecord
+from trainer.plan.batches import run_length
 from trainer.plan.cores import MOST_WORKERS
 
 # None of these changes the optimization, beyond rounding.
@@ -75,9 +77,8 @@ def uses_images_once(run: RunRecord) -> bool:
 
 
 def _steps(run: RunRecord) -> float:
-    config, per_epoch = run.facts.config, run.facts.steps_per_epoch
-    limits = [config["train.max_steps"], per_epoch and config["train.epochs"] and per_epoch * config["train.epochs"]]
-    return float(min(filter(None, limits), default=float("inf")))
+    config = run.facts.config
+    return run_length(config["train.max_steps"], config["train.epochs"], run.facts.steps_per_epoch) or math.inf
 
 
 def _neighbours(run: RunRecord) -> Iterator[tuple[str, Any, str]]:
