@@ -73,7 +73,7 @@ def step_ms(model: nn.Module, inputs: torch.Tensor, steps: int, monitored: bool)
 def main() -> None:
     device = "cuda" if torch.cuda.is_available() else "cpu"
     tiny = nn.Sequential(nn.Linear(34, 64), nn.ReLU(), nn.Linear(64, 1)).to(device)
-    jobs = {"tiny MLP": (tiny, torch.randn(256, 34, device=device), 400, 11)}
+    jobs = {"tiny MLP": (tiny, torch.randn(256, 34, device=device), 1000, 7)}
     if device == "cuda" and "tiny" not in sys.argv:
         images = torch.randn(256, 3, 224, 224, device=device).contiguous(memory_format=torch.channels_last)
         jobs["ResNet-50"] = (torchvision.models.resnet50().to(device, memory_format=torch.channels_last), images, 20, 3)
@@ -81,7 +81,7 @@ def main() -> None:
     for name, (model, inputs, steps, repeats) in jobs.items():
         times = defaultdict(list)
         for number in range(repeats):
-            for condition, context in list(CONDITIONS.items())[: 2 if number else None]:
+            for condition, context in list(CONDITIONS.items())[: 2 if number or model is tiny else None]:
                 with context():
                     times[condition].append(step_ms(model, inputs, steps, condition != "off"))
         rows = []
