@@ -45,6 +45,7 @@ ON_CPU = [
     Case("cpu_oversubscribed", f"data.workers=0 speed.threads={4 * CORES}", 2, fix=True),
     Case("cpu_quota", ONE, readings={"quota_throttled": 0.4, "thread_queued": 0.15}),
     Case("cpu_quota", ONE, readings={"quota_throttled": 1.0, "thread_queued": 0.6}),
+    Case("cpu_quota", f"data.workers=0 speed.threads={2 * CORES}", readings={"quota_throttled": 1.0}, fix=True),
     Case("overhead", f"{ONE} samples=160 val_samples=240", fix=True, seconds=4),
     Case("overhead", f"{ONE} ballast=4000000 checkpoint.every_steps=1", fix=True, seconds=3),
     Case("gc", f"{ONE} garbage=5000"),
@@ -64,6 +65,7 @@ BIG = "rows=8192 width=2048 depth=32 data.workers=1"
 EAGER = f"{BIG} speed.cuda_graph=false"
 SMALL = "data.workers=1 speed.cuda_graph=false"
 SHAPES = f"{EAGER} depth=8 convolve=true speed.cudnn_benchmark=true"
+GUESSED = f"{SMALL} depth=1 speed.cudnn_benchmark=false speed.channels_last=false"
 ON_GPU = [
     Case("", BIG),
     Case("", "data.workers=2 depth=200 width=1024 rows=1024"),
@@ -79,6 +81,7 @@ ON_GPU = [
     Case("no_tensor_cores", f"{EAGER} speed.precision=tf32", fix=True),
     Case("slow_kernel", f"{SMALL} depth=1 scan=300000", seconds=3),
     Case("slow_kernel", f"{SMALL} depth=1 scan=1500000", seconds=3),
+    Case("slow_kernel", f"{GUESSED} volumes=20", fix=True, seconds=3),
     Case("shape_churn", f"{SHAPES} shapes=1000", fix=True),
     Case("debug_mode", f"{SMALL} depth=50", env={"CUDA_LAUNCH_BLOCKING": "1"}),
     Case("gpu_unused", ONE, env={"CUDA_VISIBLE_DEVICES": "99"}, seconds=0.1),

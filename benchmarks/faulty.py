@@ -32,6 +32,8 @@ class Net(nn.Module):
         self.inputs = nn.Parameter(torch.randn(recipe.rows, recipe.width), requires_grad=False)
         self.ballast = nn.Parameter(torch.zeros(recipe.ballast + 1))
         self.conv = nn.Conv2d(16, 16, 3) if recipe.convolve else None
+        self.filter = nn.Conv3d(1, 1, 7, padding=3) if recipe.volumes else None
+        self.volumes = nn.Parameter(torch.randn(recipe.volumes, 1, 50, 50, 50), requires_grad=False)
 
     def forward(self, numbers: Tensor) -> Tensor:
         hidden = self.inputs
@@ -40,6 +42,8 @@ class Net(nn.Module):
             if number < self.syncs:
                 hidden[0, 0].item()
         loss = hidden.mean() + self.ballast[0] + 0 * numbers.sum()
+        if self.filter:
+            loss = loss + self.filter(self.volumes * loss).mean()
         return loss if self.conv is None else loss + self.conv(numbers.new_ones(8, 16, 32, numbers.shape[1])).mean()
 
 
@@ -63,6 +67,7 @@ class Faulty(Recipe):
     convolve: bool = False
     recompile: bool = False
     scan: int = 0  # length of a cumulative sum down one column, which a GPU does with one thread
+    volumes: int = 0  # for a one-channel 3D convolution, whose kernel cuDNN guesses badly
     anomaly: bool = False
 
     def __init__(self) -> None:

@@ -9,51 +9,54 @@ import torch
 
 from benchmarks.harness import HERE, hardware, print_markdown, run_tool, run_trainer
 from benchmarks.resnet50 import link_tree
+from benchmarks.small_models import volumes
+
+Case = tuple[str, str, str | None]  # the job, its bad settings, and the best known
 
 
-def cases(photos: Path) -> list[tuple[str, str, str]]:
-    """The job, its bad settings, and the best known."""
-    if torch.cuda.device_count():
-        resnet = f"recipe=resnet18 data.path={photos} data.cache=false"
-        return [
-            (resnet, "data.workers=0 data.decode=cpu", ""),
-            ("recipe=tabular", "speed.cuda_graph=false", ""),
-            ("recipe=volume3d", "speed.cudnn_benchmark=false", ""),
-            (resnet, "", ""),
-            ("recipe=tabular", "", ""),
-        ]
+def gpu_cases(photos: Path, scratch: Path) -> list[Case]:
+    link_tree(photos, scratch / "photos")
+    volume = " ".join(["recipe=volume3d", *volumes(scratch, scratch)[0]])
+    resnet = f"recipe=resnet18 data.path={scratch}/photos"
     return [
-        ("recipe=known_truth recipe.sample_ms=0.5 recipe.load_ms=2", "data.workers=0", "data.workers=8"),
-        ("recipe=lenet", "speed.threads=16", "speed.channels_last=true"),
-        ("recipe=known_truth", "", ""),
-        ("recipe=tabular", "", ""),
+        ("recipe=tabular", "speed.cuda_graph=false", ""),
+        ("recipe=tabular", "", None),
+        (volume, "speed.cudnn_benchmark=false", ""),
+        (resnet, "data.workers=0 data.decode=cpu data.cache=false", "speed.compile=true"),
     ]
 
 
-def measure(job: str, bad: str, best: str) -> list[object]:
-    tuned = run_tool("tune", [*job.split(), *bad.split()])
-    changed = {override.partition("=")[0] for override in tuned["overrides"]}
-    kept = [override for override in bad.split() if override.partition("=")[0] not in changed]
-    found, known = list[float](), list[float]()
-    for _ in range(3 if bad or changed else 0):
-        for rates, overrides in ((found, [*kept, *tuned["overrides"]]), (known, best.split())):
-            rates.append(
-                run_trainer([*job.split(), *overrides, "trial.seconds=3"], cwd=HERE, forked=True)["samples_per_second"]
-            )
-    share = f"{statistics.median(found) / statistics.median(known):.0%}" if found else ""
+CPU_CASES: list[Case] = [
+    ("recipe=known_truth recipe.sample_ms=0.5 recipe.load_ms=2", "data.workers=0", "data.workers=8"),
+    ("recipe=lenet", "speed.threads=16", "speed.channels_last=true"),
+    ("recipe=known_truth", "", None),
+    ("recipe=tabular", "", None),
+]
+
+
+def measure(job: str, bad: str, best: str | None, seconds: float) -> list[object]:
+    timed = [*job.split(), f"trial.seconds={seconds}"]
+    tuned, share = run_tool("tune", [*timed, *bad.split()]), ""
+    if best is not None:
+        found = [trial["samples_per_second"] for trial in tuned["trials"] if trial["overrides"] == tuned["overrides"]]
+        known = [run_trainer([*timed, *best.split()], cwd=HERE, forked=True)["samples_per_second"] for _ in range(2)]
+        # Without the run that won the search, which may have been lucky.
+        share = f"{statistics.median(filter(None, found[1:] or found)) / statistics.median(known):.0%}"
     gain = f"{tuned['speedup']:.2f}" if tuned["overrides"] else "no gain"
-    return [job, bad or "the defaults", " ".join(tuned["overrides"]), gain, share, f"{tuned['process_seconds']:.0f} s"]
+    name, time = job.split()[0], f"{tuned['process_seconds']:.0f} s"
+    return [name, bad or "the defaults", " ".join(tuned["overrides"]), gain, share, time]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("photos", type=Path, nargs="?", help="class folders of JPEGs; needed with a GPU")
-    photos = parser.parse_args().photos
+    parser.add_argument("--seconds", type=float, default=4, help="of each trial")
+    given = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
-        if torch.cuda.device_count():
-            link_tree(photos or parser.error("give PHOTOS"), Path(folder))
+        on_gpu = torch.cuda.device_count()
+        cases = gpu_cases(given.photos or parser.error("give PHOTOS"), Path(folder)) if on_gpu else CPU_CASES
         titles = ["job", "start", "found", "speed-up", "of the best known", "time"]
-        print_markdown(titles, (measure(*case) for case in cases(Path(folder))))
+        print_markdown(titles, (measure(*case, given.seconds) for case in cases))
     print(hardware())
 
 

@@ -2,6 +2,7 @@ import json
 import sys
 import threading
 import types
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -17,7 +18,7 @@ from trainer.measure.probes import FlopCounter
 from trainer.measure.profiling import category
 from trainer.measure.records import Tally, Window
 from trainer.measure.sensors import Sensor
-from trainer.measure.timeline import _spans
+from trainer.measure.timeline import StepNotes, Timeline, _spans
 
 SCRIPT = """
 import os, time, torch, torch.distributed as dist
@@ -65,6 +66,47 @@ def test_host_time_behind_queued_gpu_work_costs_nothing():
     ]
     names, seconds = zip(*_spans(marks), strict=True)
     assert names == ("data", "unsplit", "unsplit") and seconds == pytest.approx((0, 0.01, 0.03))
+
+
+class MadeUpStream:
+    """A host's clock, and a GPU that works through its queue."""
+
+    def __init__(self):
+        self.host = self.busy_until = self.events = 0
+
+    def launch(self, host_ms, gpu_ms):
+        self.host += host_ms / 1e3
+        self.busy_until = max(self.busy_until + gpu_ms / 1e3, self.host)
+
+    def record(self):
+        self.events, at = self.events + 1, max(self.host, self.busy_until)
+        return types.SimpleNamespace(at=at, query=lambda: True, elapsed_time=lambda later: 1e3 * (later.at - at))
+
+
+@pytest.mark.parametrize(
+    ("gpu_ms", "stall_every", "data_share", "most_events"),
+    [(0.1, None, 0.02, 320), (0.1, 300, 0.075, 900), (0.1, 10, 0.67, 1200), (4, 300, 0.0, 900), (4, 10, 0.0, 1200)],
+)
+def test_short_steps_share_events_and_keep_the_ledger_true(gpu_ms, stall_every, data_share, most_events, monkeypatch):
+    stream, timeline = MadeUpStream(), Timeline(torch.device("cpu"))
+    monkeypatch.setattr("trainer.measure.timeline.perf_counter", lambda: stream.host)
+    timeline.on_gpu, timeline._record = True, stream.record
+    timeline.suit(1e-3)
+    timeline.mark("data")
+    for step in range(1, 1004):
+        stream.host += 0.02 if stall_every and step % stall_every == 0 else 2e-5
+        timeline.mark("forward")
+        stream.launch(1, gpu_ms)
+        timeline.end_step(StepNotes(step, 1, False, False, False, (0, 0), {}), "data")
+    timeline.end_epoch()
+    seconds, numbers = Counter(), []
+    while notes := timeline.peek():
+        numbers.append(notes.number)
+        for phase, spent in timeline.pop()[0]:
+            seconds[phase] += spent
+    assert numbers == list(range(1, 1004)) and stream.events < most_events
+    assert seconds.total() == pytest.approx(stream.busy_until)
+    assert seconds["data"] / seconds.total() == pytest.approx(data_share, abs=0.02)
 
 
 def test_flops_agree_with_torchs_counter_and_grouped_convolutions_arent_overcounted():

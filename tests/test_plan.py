@@ -1,6 +1,9 @@
+import dataclasses
 from pathlib import Path
 
 import pytest
+import torch
+import torchvision
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -17,6 +20,7 @@ from trainer.plan.facts import Machine, Workload
 from trainer.plan.placement import place
 from trainer.plan.speed import after_timing
 from trainer.plan.whole import make_plan
+from trainer.training.model import is_mostly_pointwise
 
 GB = 10**9
 IMAGES = Workload("images", 50_000, 28 * GB, frozenset({2}), jpeg_engine=True, free_gpu_memory=80 * GB)
@@ -62,6 +66,17 @@ def test_explicit_values_win():
     )
     assert [chosen[name] for name in ("threads", "workers", "channels_last", "decode")] == [5, 0, False, "cpu"]
     assert values(host(user_threads=3))["threads"] == 3
+
+
+def test_a_resnet_50_skips_cudnns_search_and_folds_its_stem_where_that_was_seen_to_pay():
+    resnet = dataclasses.replace(IMAGES, mostly_pointwise=True, has_stem=True)
+    cases = [(host(), IMAGES), (host(), resnet), (host(capability=(8, 0)), resnet)]
+    chosen = [*(values(*case) for case in cases), values(host(), resnet, speed__precision="fp32")]
+    assert [settings["cudnn_benchmark"] for settings in chosen] == [True, False, False, True]
+    assert [settings["fold_stem"] for settings in chosen] == [False, True, False, False]
+    with torch.device("meta"):
+        models = map(torchvision.models.get_model, ["resnet50", "resnet18", "mobilenet_v2"])
+        assert list(map(is_mostly_pointwise, models)) == [True, False, False]
 
 
 def test_the_cache_goes_where_it_fits():

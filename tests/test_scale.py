@@ -162,6 +162,22 @@ def test_scale_measures_real_ranks_and_survives_a_point_that_crashes():
     assert Path("run/report.html").exists() and not list(Path("run").rglob("*.pt"))
 
 
+@pytest.mark.gpu
+def test_scale_runs_its_trials_on_the_gpu():
+    command(["scale", *QUICK, "scale.world_sizes=[1]", "scale.what_if=false", "run.dir=run"])
+    curve = json.loads(Path("run/scale.json").read_text())
+    assert [point["strategy"] for point in curve["points"]] == ["single", "ddp"] and "CPU" not in curve["hardware"]
+
+
+def test_a_trials_rank_may_still_open_a_gpu():
+    Path("forked.py").write_text("""
+import os, torch
+from toy import Toy  # a Recipe
+assert not torch.cuda._is_in_bad_fork() and "PYTORCH_NVML_BASED_CUDA_CHECK" not in os.environ
+""")
+    command(["tune", "recipe=forked", "train.batch_size=20", "trial.seconds=0.3", "tune.budget_seconds=5"])
+
+
 @pytest.mark.parametrize(("what_if", "batches"), [("repeated_batch", 1), ("loader_alone", 0)])
 def test_a_trial_leaves_out_what_it_is_told_to(what_if, batches):
     summary = train(
@@ -171,6 +187,19 @@ def test_a_trial_leaves_out_what_it_is_told_to(what_if, batches):
     assert (
         len(set(Path("run-seen0").read_text().splitlines()) if batches else list(Path().glob("run-seen*"))) == batches
     )
+
+
+def test_a_trial_fills_the_cache_before_it_is_timed():
+    Path("counted.py").write_text("""
+from trainer.images.cache import HostCache
+from trainer.recipes.image_classification import ImageClassification  # a Recipe
+from trainer.training.trial import TrialFeed
+kept, put, timed = set(), HostCache.put, TrialFeed._timed
+HostCache.put = lambda self, index, pixels: (kept.add(index), put(self, index, pixels))
+TrialFeed._timed = lambda *arguments: (print(len(kept), "are cached"), timed(*arguments))[1]
+""")
+    job = "recipe=counted recipe.arch=squeezenet1_1 recipe.image_size=32 train.batch_size=4 train.epochs=2"
+    assert "320 are cached" in train(f"{job} data.workers=0 data.cache=true trial.seconds=0.3").output
 
 
 def test_a_real_run_is_safe_from_trials():

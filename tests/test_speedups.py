@@ -1,14 +1,18 @@
 from pathlib import Path
 
 import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
 
 from tests.reference import SGD, plain_loop
 from tests.running import assert_same_weights, train
+from trainer.training.stem import folded_forward, is_stem
 
 BACKEND = """
 import functools, torch
 from toy import Toy  # a Recipe
-def backend(graph, inputs):
+def backend(graph, inputs, **options):
     {body}
 torch.compile = functools.partial(torch.compile, backend=backend)
 """
@@ -19,6 +23,36 @@ def test_a_compiled_model_keeps_its_results_and_its_state_dict():
     run = train(f"{SGD} recipe=traced train.max_steps=8 speed.compile=true")
     assert run.output.count("traced\n") == 1
     assert_same_weights(run.checkpoint()["model"], plain_loop(8)[0])
+
+
+def test_a_compiled_model_folds_its_stem_and_keeps_its_random_numbers():
+    body = "print(options, [tuple(n.args[1].meta['example_value'].shape) for n in graph.graph.nodes if 'conv2d' in str(n.target)]); return graph"  # noqa: E501
+    Path("stem.py").write_text(
+        BACKEND.format(body=body)
+        + """
+from torch import nn
+class Stem(Toy):
+    def model(self):
+        image = [nn.Linear(6, 243), nn.Dropout(0.1), nn.Unflatten(1, (3, 9, 9))]
+        return nn.Sequential(*image, nn.Conv2d(3, 2, 7, 2), nn.AvgPool2d(2), nn.Flatten())
+"""
+    )
+    job = f"{SGD} recipe=stem train.max_steps=8"
+    folded, plain = train(f"{job} speed.compile=true speed.fold_stem=true"), train(job, folder="plain")
+    assert "{'options': {'fallback_random': True}} [(2, 64, 4, 1)]" in folded.output
+    assert_same_weights(folded.checkpoint()["model"], plain.checkpoint()["model"])
+
+
+@given(st.integers(1, 4), st.integers(7, 20), st.integers(7, 20), st.integers(0, 4), st.integers(0, 4), st.booleans())
+def test_a_folded_stem_gives_the_convolution_and_its_gradients(channels, height, width, top, left, bias):
+    conv = torch.nn.Conv2d(channels, 5, 7, 2, (top, left), bias=bias).double()
+    images = torch.randn(2, channels, height, width, dtype=torch.float64, requires_grad=True)
+    assert is_stem(conv)
+    found, expected = (
+        (out, *torch.autograd.grad(out.sin().sum(), [images, *conv.parameters()]))
+        for out in (folded_forward(conv, images), conv(images))
+    )
+    torch.testing.assert_close(found, expected)
 
 
 def test_a_failed_compile_falls_back_to_eager():

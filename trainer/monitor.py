@@ -128,8 +128,8 @@ class Monitor:
         for batch in loader:
             clocks = time.perf_counter() - asked, time.thread_time() - cpu_clock
             timeline.mark(self._opening)
-            found = tensors(batch)
-            samples = size(batch) if size else len(found[0]) if found and found[0].ndim else 1
+            shapes = tuple([tensor.shape for tensor in tensors(batch)[:4]])
+            samples = size(batch) if size else shapes[0][0] if shapes and shapes[0] else 1
             done = self.step - self.run.facts.first_step
             probes = self._inspector.probe(done, samples) if done <= SYNC_STEP else None
             abandoned = True
@@ -141,9 +141,9 @@ class Monitor:
                     probes.close()
                 # A `break` before the model has run leaves a batch that was never a step.
                 if not (abandoned and self._sees_steps and timeline.phase == self._opening):
-                    self._end_step(samples, first, found, clocks, "rest" if abandoned else "data")
+                    self._end_step(samples, first, shapes, clocks, "rest" if abandoned else "data")
             first, asked, cpu_clock = False, time.perf_counter(), time.thread_time()
-        timeline.mark("rest")
+        timeline.end_epoch()
 
     def log(self, **values: torch.Tensor | float) -> None:
         """Chart this step's values, such as `loss=loss`. A tensor is read later, without waiting for the GPU."""
@@ -218,9 +218,8 @@ class Monitor:
             self.close("failed" if hasattr(sys, "last_value") else "finished")
 
     def _end_step(
-        self, samples: int, first: bool, found: list[torch.Tensor], clocks: tuple[float, float], then: str
+        self, samples: int, first: bool, shape: tuple[torch.Size, ...], clocks: tuple[float, float], then: str
     ) -> None:
-        shape = tuple([tensor.shape for tensor in found[:4]])
         new_shape = shape not in self.shapes
         if new_shape and len(self.shapes) < MOST_SHAPES:
             self.shapes.add(shape)
@@ -231,7 +230,7 @@ class Monitor:
             # On a step of a millisecond the hooks that split compute would cost more than the split is worth.
             self._opening = "unsplit" if self.timeline.light else "forward"
             self._phase_hooks.split(not self.timeline.light)
-        warmup = self.is_warming_up
+        warmup = self.step < self._warm_from
         if self.step <= self._warm_from or new_shape or self.step % 64 == 0:
             refresh_switches(self.facts)
         self.step += 1

@@ -55,6 +55,7 @@ class SpeedConfig:
     channels_last: Auto | bool = key("auto", "the memory layout that tensor cores prefer for convolutions")
     fused_optimizer: Auto | bool = key("auto", "update all weights in one kernel")
     compile: Auto | bool = key("auto", "torch.compile the model")
+    fold_stem: Auto | bool = key("auto", "when compiled, run a first 7x7 convolution in a shape for tensor cores")
     cuda_graph: Auto | bool = key("auto", "replay the whole step as one CUDA graph")
     bucket_mb: float = key(25.0, "size of DDP's gradient buckets", 0.001)
     compress_gradients: Literal["none", "bf16", "fp16"] = key("none", "exchange gradients in 16 bits")

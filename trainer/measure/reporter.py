@@ -19,7 +19,6 @@ from trainer.measure.windows import WindowBuilder
 from trainer.messages import notice
 
 POLL_SECONDS = 0.1
-SHORT_STEP_SECONDS = 5e-3
 PATIENCE_SECONDS = 10.0  # for other ranks, at the end
 MOST_STEPS_WITH_MEETINGS = 256  # A window carries a row per meeting.
 
@@ -94,7 +93,7 @@ class Reporter:
             self._guarded(self._follow if self._rank else self._lead)
             self._guarded(self._deliver)
             if steps := (tally := self.builder.window.tally).steps:
-                self._timeline.light = tally.wall < SHORT_STEP_SECONDS * steps
+                self._timeline.suit(tally.wall / steps)
 
     def _guarded(self, work: Callable[[], None]) -> None:
         try:

@@ -15,6 +15,11 @@ class Batching:
     total_steps: int | None
     warmup_steps: int
 
+    @property
+    def repeats(self) -> bool:
+        """Whether samples are used more than once."""
+        return (self.total_steps or 0) > (self.steps_per_epoch or 0)
+
 
 def plan_batches(config: Config, replicas: int, work: Workload) -> Batching:
     train = config.train

@@ -39,3 +39,5 @@ class Workload:
     jpeg_engine: bool = False
     gpu_decode_problem: str | None = None
     free_gpu_memory: int = 0
+    mostly_pointwise: bool = False  # most convolutions are 1x1, and none is grouped
+    has_stem: bool = False  # a strided 7x7 convolution on an image's few channels

@@ -21,6 +21,7 @@ class Speed:
     fused_optimizer: Setting[bool]
     compile: Setting[bool | str]  # "auto" until steps have been timed
     cuda_graph: Setting[bool | str]
+    fold_stem: Setting[bool]
 
 
 def plan_speed(config: Config, gpu: Gpu | None, strategy: str, work: Workload, total_steps: int | None) -> Speed:
@@ -35,6 +36,8 @@ def plan_speed(config: Config, gpu: Gpu | None, strategy: str, work: Workload, t
         suits = half and work.convolutions in ({2}, {3}, {1, 2})
         layout = (suits, "convolutions in 16 bits" if suits else "it pays only for 2D or 3D convolutions in 16 bits")
         tuning = (True, "convolutions; turns itself off if shapes keep changing")
+        if work.mostly_pointwise and choose(speed.channels_last, *layout).value and half:
+            tuning = (False, "mostly 1x1 convolutions, where the search is long and gains nothing")
 
     later: tuple[bool | str, str] = ("auto", "decided once the first steps are timed")
     if gpu is None:
@@ -53,6 +56,7 @@ def plan_speed(config: Config, gpu: Gpu | None, strategy: str, work: Workload, t
         choose(speed.fused_optimizer, gpu is not None, "one kernel for all weights" if gpu else "no GPU"),
         compile_,
         graph,
+        choose(speed.fold_stem, *_folding(gpu, work, precision.value)),
     )
 
 
@@ -125,6 +129,14 @@ def _precision(config: Config, gpu: Gpu | None, work: Workload) -> Setting[str]:
     if gpu.capability >= (8, 0):
         return choose(given, "bf16", f"{capability}; TF32 for what stays in 32 bits")
     return choose(given, "fp16", f"{capability} has no bf16; the loss is scaled")
+
+
+def _folding(gpu: Gpu | None, work: Workload, precision: str) -> tuple[bool, str]:
+    if not work.has_stem:
+        return False, "no strided 7x7 convolution on images"
+    if gpu and gpu.capability[0] == 9 and precision == "bf16":
+        return True, "once compiled; cuDNN's bf16 kernels for three channels are slow"
+    return False, "it is known to pay only in bf16 on compute capability 9"
 
 
 def _unavailable(setting: Setting[bool | str], reason: str) -> Setting[bool | str]:

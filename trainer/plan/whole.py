@@ -30,8 +30,7 @@ class Plan:
 def make_plan(config: Config, machine: Machine, placement: Placement, work: Workload) -> Plan:
     gpu = machine.gpus[placement.devices[0]] if placement.devices else None
     batching = plan_batches(config, placement.replicas, work)
-    repeats = (batching.total_steps or 0) > (batching.steps_per_epoch or 0)
-    decode, cache = plan_input(config, gpu is not None, work, machine.cpu.free_memory, repeats)
+    decode, cache = plan_input(config, gpu is not None, work, machine.cpu.free_memory, batching.repeats)
     cores = budget_cores(config, machine, placement.devices, work, decode.value)
     if cores.workers.value:
         copies = "; pinned and copied on a side stream" if gpu else ""

@@ -1,27 +1,37 @@
 """torch.compile that can be switched on and off, and leaves the model's class and state dict as they are."""
 
+import sys
+import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from types import MethodType
 from typing import Any
 
+import psutil
 import torch
 from torch import nn
 
+from trainer.training.stem import folded_forward, is_stem
+
 
 class Compiler:
-    def __init__(self, modules: list[nn.Module]) -> None:
+    def __init__(self, modules: list[nn.Module], fold_stems: bool = False, draws: bool = False) -> None:
+        """`draws` says that the model uses random numbers."""
         self.on = False
-        self._modules = list(dict.fromkeys(part for module in modules for part in _callable_parts(module)))
-        self._forwards: dict[nn.Module, tuple[Any, Any]] = {}  # eager and compiled
+        # Inductor's own generator gives other numbers, and a resumed run's first steps are eager.
+        options: dict[str, Any] = {"options": {"fallback_random": True}} if draws else {}
+        parts = dict.fromkeys(part for module in modules for part in _callable_parts(module))
+        stems = [layer for part in parts for layer in part.modules() if fold_stems and is_stem(layer)]
+        folded = {stem: MethodType(folded_forward, stem) for stem in stems}
+        self._fast: dict[nn.Module, Any] = dict(folded)
+        self._fast |= {part: torch.compile(folded.get(part, part.forward), **options) for part in parts}
+        self._eager = {module: vars(module).get("forward") for module in self._fast}
 
     def switch(self, on: bool) -> None:
         if on == self.on:
             return
         self.on = on
-        for module in self._modules:
-            if module not in self._forwards:
-                self._forwards[module] = vars(module).get("forward"), torch.compile(module.forward)
-            forward = self._forwards[module][on]
+        for module, forward in (self._fast if on else self._eager).items():
             if forward is None:
                 del module.forward
             else:
@@ -35,6 +45,25 @@ class Compiler:
             yield
         finally:
             self.switch(was_on)
+
+
+def stop_compile_workers() -> None:
+    """Left to torch's exit handler, they can hold a finished run for up to five minutes."""
+    if (pools := sys.modules.get("torch._inductor.async_compile")) is None:
+        return
+    workers: list[psutil.Process] = []
+    for child in psutil.Process().children():
+        with suppress(psutil.Error):
+            if "compile_worker" in " ".join(child.cmdline()):
+                workers += [child, *child.children(recursive=True)]
+    if workers:
+        # Asked first, so that torch doesn't report their end as a crash.
+        (asking := threading.Thread(target=pools.shutdown_compile_workers, daemon=True)).start()
+        asking.join(0.5)
+        for worker in workers:
+            with suppress(psutil.Error):
+                worker.kill()
+        asking.join(2)
 
 
 def _callable_parts(module: nn.Module) -> list[nn.Module]:

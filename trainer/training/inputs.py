@@ -23,8 +23,9 @@ from trainer.plan.facts import Workload
 from trainer.plan.whole import Plan
 from trainer.recipe import Recipe, overrides
 from trainer.training.group import Group
-from trainer.training.model import convolution_dimensions, is_float64
+from trainer.training.model import convolution_dimensions, is_float64, is_mostly_pointwise
 from trainer.training.state import Progress
+from trainer.training.stem import is_stem
 
 
 class Inputs:
@@ -48,7 +49,18 @@ class Inputs:
         if len(set(counts := self._group.gather(samples))) > 1:
             raise UserError(f"The ranks see training sets of different sizes: {counts}. Give every node the same data.")
         free = torch.cuda.mem_get_info(self._device)[0] if on_gpu else 0
-        return Workload(kind, samples, size, convolution_dimensions(model), is_float64(model), engine, problem, free)
+        return Workload(
+            kind,
+            samples,
+            size,
+            convolutions=convolution_dimensions(model),
+            float64_model=is_float64(model),
+            jpeg_engine=engine,
+            gpu_decode_problem=problem,
+            free_gpu_memory=free,
+            mostly_pointwise=is_mostly_pointwise(model),
+            has_stem=any(map(is_stem, model.modules())),
+        )
 
     def training_feed(self, plan: Plan, progress: Progress) -> Feed:
         config, total = self._recipe.config, plan.batching.total_steps

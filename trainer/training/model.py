@@ -13,6 +13,12 @@ def convolution_dimensions(model: nn.Module) -> frozenset[int]:
     return frozenset(len(module.kernel_size) for module in model.modules() if isinstance(module, _CONVOLUTIONS))
 
 
+def is_mostly_pointwise(model: nn.Module) -> bool:
+    layers = [module for module in model.modules() if isinstance(module, _CONVOLUTIONS)]
+    pointwise = sum(layer.kernel_size == (1, 1) for layer in layers)
+    return 2 * pointwise > len(layers) and all(layer.groups == 1 for layer in layers)
+
+
 def is_float64(model: nn.Module) -> bool:
     return any(parameter.dtype == torch.float64 for parameter in model.parameters())
 

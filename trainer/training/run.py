@@ -31,6 +31,7 @@ from trainer.plan.whole import Plan, make_plan
 from trainer.recipe import Recipe
 from trainer.training import resume
 from trainer.training.checkpoints import CheckpointWriter, remove_partial_files
+from trainer.training.compiling import stop_compile_workers
 from trainer.training.consensus import Consensus, catching_signals
 from trainer.training.ema import MovingAverage
 from trainer.training.group import Group, join
@@ -112,6 +113,7 @@ def train(config: Config, recipe_class: type[Recipe], overrides: Sequence[str] =
             applied = f", now with {', '.join(changes)}" if changes else ""
             notice(f"Resuming from {checkpoint['file']} at step {checkpoint['step']}{applied}.")
 
+        stack.callback(stop_compile_workers)
         loop = _assemble(job, folder, checkpoint, overrides, stack)
         del checkpoint
         signal = loop.run()
@@ -169,7 +171,7 @@ def _assemble(
         state,
         speedups,
         rates,
-        feed=TrialFeed(feed, config.trial, monitor, group) if is_trial else feed,
+        feed=TrialFeed(feed, config.trial, plan, monitor, group) if is_trial else feed,
         last_step=monitor.run.facts.total_steps or math.inf,
         last_epoch=1 if is_trial else config.train.epochs or math.inf,
         validation=validation,

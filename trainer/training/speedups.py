@@ -43,11 +43,11 @@ class Speedups:
         self._step, self._model, self._plan, self._group, self._monitor = step, model, plan, group, monitor
         self._config, self._draws = recipe.config, True
         self._generators = [torch.cuda.default_generators[index] for index in plan.placement.devices]
-        self._compiler = Compiler([stage.update.module for stage in step.stages])
+        self._compiler = Compiler([])
         self._python = PythonState({"recipe": recipe, "model": model, "loss": [s.update.loss for s in step.stages]})
         self._graph: StepGraph | None = None
         self._timings: list[tuple[float, float]] = []
-        self._compiled_at, self._contiguous = 0, False
+        self._compiled_at, self._contiguous, self._is_random = 0, False, False
         self._runners = self._schedule()
         step.remedy = self._remedy
 
@@ -81,7 +81,7 @@ class Speedups:
         speed = self._plan.speed
         if self._config.trial.what_if == "loader_alone":
             yield from repeat(lambda batch: {})
-        yield self._eager
+        yield self._first
         if speed.compile.value is True:
             self._compile()
         if speed.compile.value != "auto" and speed.cuda_graph.value is False:
@@ -126,6 +126,14 @@ class Speedups:
             torch.backends.cudnn.benchmark = False
             self._settle("cudnn_benchmark", Setting(False, "shapes keep changing, and each new one was being tuned"))
         return self._step(batch)
+
+    def _first(self, batch: Batch) -> Losses:
+        seed_host(self._seed_devices())
+        before = torch.get_rng_state()
+        losses = self._step(batch)
+        on_gpu = any(generator.get_offset() for generator in self._generators)
+        self._is_random = on_gpu or not torch.equal(before, torch.get_rng_state())
+        return losses
 
     def _timed(self, batch: Batch) -> Losses:
         stream = torch.cuda.current_stream()
@@ -182,10 +190,11 @@ class Speedups:
         notice("Compiling the model. The first time, a large one takes a minute or two.")
         self._compiled_at = self._monitor.step
         self._monitor.extend_warmup(3)
+        modules = [stage.update.module for stage in self._step.stages]
         try:
+            self._compiler = Compiler(modules, self._plan.speed.fold_stem.value, self._is_random)
             self._compiler.switch(True)
         except RuntimeError as error:
-            self._compiler = Compiler([])
             self._settle("compile", Setting(False, f"it isn't available: {error}"))
 
     def _remedy(self, error: Exception, batch: Batch) -> Batch | None:

@@ -26,6 +26,7 @@ from trainer.outputs.terminal import say
 from trainer.trials.children import Failure, call_apart
 
 ENTRY_POINT = Path(__file__).parents[1] / "__main__.py"
+NVML_CHECK = "PYTORCH_NVML_BASED_CUDA_CHECK"
 SECONDS = 4.0
 HANG_SECONDS = 30.0
 START_SECONDS = 60.0  # the least that a later trial is allowed, however quick the others were
@@ -53,7 +54,7 @@ class Runner:
         self.arguments = without(arguments, "run.dir=", "scale.", "tune.", "trial.")  # what a real run would be given
         self.trials: list[Trial] = []
         self._folder, self._deadline = make_folder(folder / "trials"), time.monotonic() + budget_seconds
-        self._may_compile = config.speed.compile is True or gpus > 0
+        self._gpus, self._may_compile = gpus, config.speed.compile is True or gpus > 0
         self._own = [f"trial.seconds={config.trial.seconds or SECONDS}"]
         if config.watchdog.seconds == WatchdogConfig().seconds:
             self._own.append(f"watchdog.seconds={HANG_SECONDS}")
@@ -76,7 +77,7 @@ class Runner:
         allowed = min(self.seconds_left - 1.1 * kept_back * self._usual_seconds(), self._patience(arguments))
         show = partial(_show_progress, label, start, self._deadline)
         try:
-            result = call_apart([partial(_torchrun, processes, arguments)], allowed, log, show)
+            result = call_apart([partial(_torchrun, processes, self._gpus, arguments)], allowed, log, show)
         finally:
             _rewrite_line("")
         record, problem = None, _problem(result, log)
@@ -110,13 +111,19 @@ def refuse_several_ranks(tool: str) -> None:
         raise UserError(f"{tool} starts its own ranks. Run it in one process: python -m trainer {tool} ...")
 
 
-def _torchrun(processes: int, arguments: list[str]) -> bool:
+def _torchrun(processes: int, gpus: int, arguments: list[str]) -> bool:
     for name in ("RANK", "WORLD_SIZE", "TORCHELASTIC_ERROR_FILE"):
         os.environ.pop(name, None)
-    # Forked ranks have torch imported already, which would take longer than a trial measures.
-    launcher = ["--standalone", f"--nproc-per-node={processes}", "--start-method=fork", "--run-path"]
+    program = ["-m", "trainer"]
+    # Forked ranks save importing torch, which takes longer than a trial measures. They can use a GPU only if
+    # torchrun has counted the cards through NVML, and not through CUDA.
+    if not gpus or torch.cuda._device_count_nvml() > 0:
+        program = ["--start-method=fork", "--run-path", str(ENTRY_POINT)]
+        if NVML_CHECK not in os.environ:
+            os.register_at_fork(after_in_child=lambda: os.environ.pop(NVML_CHECK, None))
+        os.environ[NVML_CHECK] = "1"
     try:
-        torch.distributed.run.main([*launcher, str(ENTRY_POINT), *arguments])
+        torch.distributed.run.main(["--standalone", f"--nproc-per-node={processes}", *program, *arguments])
     except ChildFailedError as error:
         rank, failure = error.get_first_failure()
         how = f"was killed by {failure.signal_name()}" if failure.exitcode < 0 else f"exited with {failure.exitcode}"

@@ -16,7 +16,7 @@ from trainer.plan.cores import MOST_WORKERS
 TUNABLE = (
     *("data.workers", "data.prefetch", "data.decode", "data.cache"),
     *("speed.threads", "speed.numa", "speed.channels_last", "speed.cudnn_benchmark", "speed.fused_optimizer"),
-    *("speed.compile", "speed.cuda_graph", "speed.bucket_mb"),
+    *("speed.compile", "speed.fold_stem", "speed.cuda_graph", "speed.bucket_mb"),
 )
 WORTH_CHASING = 0.03  # of the time
 SHORTEST_RUN_TO_COMPILE = 120.0  # seconds
