@@ -116,6 +116,8 @@ def test_compile_and_graph_are_decided_by_the_timed_step():
     assert decide(0.015, 0.054, 1_000, None) == [False, False]
     assert decide(0.001, 0.001, 17_000, None) == [False, True]
     assert decide(0.001, 0.001, 17_000, "it prints") == [False, False]
+    assert decide(0.002, 0.002, 17_000, None, 0.0001) == [False, True]
+    assert [decide(0.04, 0.06, 17_000, None, exchange)[1] for exchange in (0.0006, 0.005)] == [True, False]
 
 
 @pytest.mark.parametrize(

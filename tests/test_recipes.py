@@ -41,7 +41,7 @@ def test_each_recipe_runs_under_ddp(name):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("how", ["speed.cuda_graph=true", "devices=[0,0]", "strategy=ddp"])
+@pytest.mark.parametrize("how", ["speed.cuda_graph=true", "devices=[0,0]", "strategy=ddp speed.cuda_graph=true"])
 @pytest.mark.parametrize("name", DEMOS)
 def test_each_demo_learns_on_the_gpu(name, how):
     run = train(f"recipe={name} {DEMOS[name][0]} {how} speed.cudnn_benchmark=false")
@@ -63,7 +63,8 @@ class Dumping(Dcgan):
         return super().updates(model)
 """)
     settings = "recipe=dumping data.path=art recipe.image_size=16 train.batch_size=8 train.max_steps=6 data.workers=0"
-    run = train_on_two_nodes(settings) if on_gpu else train(settings, ranks=2)
+    graphs = "train.max_steps=14 speed.cuda_graph=true speed.cudnn_benchmark=false"
+    run = train_on_two_nodes(settings.replace("train.max_steps=6", graphs)) if on_gpu else train(settings, ranks=2)
     (start, first), (_, second) = torch.load("rank0.pt"), torch.load("rank1.pt")
     assert_same_weights(first, second, 0)
     assert not any(first[name].equal(start[name]) for name in first) and first["discriminator.0.weight"].shape[1] == 3

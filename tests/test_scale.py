@@ -89,7 +89,7 @@ def test_a_graph_that_ddp_lacks_is_named_and_not_projected():
     curve = make_curve([alone, job(2560, strategy="ddp", settings=eager), two])
     assert curve.notes == ["Unlike the first point, ddp runs with cuda_graph=false (why). That is part of its loss."]
     assert curve.projections[0].efficiency == pytest.approx(0.1, rel=0.02)
-    assert "which DDP doesn't reach" in make_curve([alone, two]).notes[-1]
+    assert "only over a fast link" in make_curve([alone, two]).notes[-1]
 
 
 def test_only_the_exchange_that_outlasts_backward_is_projected():

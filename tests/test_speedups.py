@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.reference import SGD, plain_loop
-from tests.running import assert_same_weights, train
+from tests.running import assert_same_weights, train, train_on_two_nodes
 from trainer.training.stem import folded_forward, is_stem
 
 BACKEND = """
@@ -15,6 +15,14 @@ from toy import Toy  # a Recipe
 def backend(graph, inputs, **options):
     {body}
 torch.compile = functools.partial(torch.compile, backend=backend)
+"""
+UNSAFE = """
+import os, torch, toy
+class Unsafe(toy.Toy):  # a Recipe
+    def loss(self, model, batch):
+        loss = super().loss(model, batch)
+        {line}
+        return loss
 """
 
 
@@ -80,7 +88,13 @@ def test_the_loop_never_waits_for_the_gpu(how):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    "how", ["optim.name=sgd", "optim.name=adamw optim.lr=0.01", "train.accumulate=2 train.ema_decay=0.9"]
+    "how",
+    [
+        "optim.name=sgd",
+        "optim.name=adamw optim.lr=0.01",
+        "train.accumulate=2 train.ema_decay=0.9",
+        "strategy=ddp speed.cuda_graph=true",
+    ],
 )
 def test_a_graph_gives_the_eager_weights(how):
     settings = f"{SGD} recipe.tensors=true recipe.dropout=0.2 recipe.samples=400 train.max_steps=200"
@@ -93,6 +107,34 @@ def test_a_graph_gives_the_eager_weights(how):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("spoilt", ["", "os.environ['RANK'] == '1' and torch.cuda.current_stream().query()"])
+def test_two_nccl_ranks_replay_graphs_also_if_one_of_them_fails_to_capture(spoilt):
+    Path("unsafe.py").write_text(UNSAFE.format(line=spoilt))
+    run = train_on_two_nodes(f"{SGD} recipe=unsafe recipe.tensors=true train.max_steps=40 speed.cuda_graph=true")
+    assert_same_weights(run.checkpoint()["model"], plain_loop(40)[0])
+    assert ["graph" in rank["phases"] for rank in run.summary["ranks"]] == [True, not spoilt], run.output
+    assert run.summary["ranks"][0]["time"]["communication"] > 0
+
+
+def test_one_exchange_takes_over_from_ddp_and_gives_the_plain_loops_weights():
+    Path("switching.py").write_text("""
+import weakref
+from toy import Toy  # a Recipe
+from trainer.training.speedups import Speedups
+def schedule(self):
+    yield from [self._eager] * 3
+    ddp = weakref.ref(self._step.stages[0].strategy._ddp)
+    assert self._replay.agree(self._group) > 0
+    self._replay.adopt(True)
+    assert ddp() is None
+    yield from [self._eager] * 5
+Speedups._schedule = schedule
+""")
+    run = train(f"{SGD} recipe=switching train.max_steps=8 train.accumulate=2", ranks=2)
+    assert_same_weights(run.checkpoint()["model"], plain_loop(8)[0])
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize(
     ("line", "reason"),
     [
@@ -102,14 +144,7 @@ def test_a_graph_gives_the_eager_weights(how):
     ],
 )
 def test_an_unsafe_step_runs_eagerly_and_says_why(line, reason):
-    Path("unsafe.py").write_text(f"""
-import torch, toy
-class Unsafe(toy.Toy):  # a Recipe
-    def loss(self, model, batch):
-        loss = super().loss(model, batch)
-        {line}
-        return loss
-""")
+    Path("unsafe.py").write_text(UNSAFE.format(line=line))
     settings = f"{SGD} recipe.tensors=true recipe.dropout=0.2 train.max_steps=60"
     run = train(f"{settings} recipe=unsafe speed.cuda_graph=true")
     assert run.summary["settings"]["cuda_graph"]["value"] is False and reason in run.output, run.output

@@ -146,3 +146,11 @@ def test_python_state_that_a_graph_would_freeze_is_found(habit, reason):
         with state.watching():
             habit(habits)
     assert state.obstacle is None if reason is None else reason in state.obstacle
+    assert state.talks is None
+
+
+def test_a_step_that_talks_to_other_ranks_is_found():
+    state = PythonState({})
+    with state.watching():
+        torch.distributed.is_initialized()
+    assert f"torch.distributed at {__file__}" in state.talks

@@ -58,8 +58,8 @@ def starved_gpu(run: RunRecord) -> Iterator[Finding]:
     elif "safe" in reason or "failed" in reason:
         fix = f"A CUDA graph would cure it, but {reason}. Change that in the recipe."
         yield Finding("launch_bound", only_rank(run), idle, evidence, fix, False, gain_from_saving(idle))
-    elif config and run.facts.strategy == "ddp":
-        fix = "Train on one GPU, where the step becomes a CUDA graph. speed.compile=true also cuts launches."
+    elif "exchange" in reason:
+        fix = f"Train on one GPU, where the step becomes a CUDA graph. Here {reason}; speed.cuda_graph=true tries it."
         yield Finding("launch_bound", only_rank(run), idle, evidence, fix)
     else:
         fix, overrides = setting_fix(

@@ -11,6 +11,8 @@ FEWEST_STEPS_TO_TIME = 50
 COMPILE_REPAID_SECONDS = 300  # A compile takes a minute or so and saves about a quarter of each step.
 GRAPH_SPEEDUP = 3  # A guess, so that a run which a graph makes short isn't compiled as well.
 LAUNCH_BOUND = 0.5  # Python's share of an eager step, past which a compiled or busier run leaves the GPU hungry.
+STARVED = 0.9  # and past which it is hungry already
+MOST_EXCHANGE = {True: 0.1, False: 0.02}  # of a step, that a graph may leave exposed; by whether the GPU is starved
 
 
 @dataclass(frozen=True)
@@ -47,8 +49,8 @@ def plan_speed(config: Config, gpu: Gpu | None, strategy: str, work: Workload, t
     compile_, graph = choose(speed.compile, *later), choose(speed.cuda_graph, *later)
     if strategy == "dp" and gpu:
         compile_ = _unavailable(compile_, "DataParallel rebuilds its replicas at every step")
-    if strategy != "single" or gpu is None:
-        graph = _unavailable(graph, f"not captured under {strategy}" if gpu else "no GPU")
+    if strategy == "dp" or gpu is None:
+        graph = _unavailable(graph, "not captured under dp" if gpu else "no GPU")
     return Speed(
         precision,
         choose(speed.channels_last, *layout),
@@ -61,13 +63,21 @@ def plan_speed(config: Config, gpu: Gpu | None, strategy: str, work: Workload, t
 
 
 def after_timing(
-    speed: Speed, issue_seconds: float, step_seconds: float, steps_left: int | None, graph_obstacle: str | None
+    speed: Speed,
+    issue_seconds: float,
+    step_seconds: float,
+    steps_left: int | None,
+    graph_obstacle: str | None,
+    exchange_seconds: float = 0.0,
 ) -> tuple[Setting[bool], Setting[bool]]:
     """Settle compile and cuda_graph, given how long Python takes to issue a step and the GPU to finish it."""
     issuing = f"Python takes {issue_seconds * 1e3:.1f} ms to issue a step of {step_seconds * 1e3:.1f} ms"
     graph = Setting(speed.cuda_graph.value is True, speed.cuda_graph.reason)
+    starved = issue_seconds > STARVED * step_seconds
     if speed.cuda_graph.value == "auto":
         graph = Setting(issue_seconds > LAUNCH_BOUND * step_seconds, issuing)
+        if graph.value and exchange_seconds > MOST_EXCHANGE[starved] * step_seconds:
+            graph = Setting(False, f"a graph couldn't hide the gradient exchange of {exchange_seconds * 1e3:.1f} ms")
     if graph.value and graph_obstacle:
         graph = Setting(False, f"capture isn't safe: {graph_obstacle}")
 
@@ -75,7 +85,7 @@ def after_timing(
         return Setting(speed.compile.value is True, speed.compile.reason), graph
     if steps_left is None:
         return Setting(False, "the run's length is unknown"), graph
-    remaining = steps_left * step_seconds / (GRAPH_SPEEDUP if graph.value and issue_seconds > 0.9 * step_seconds else 1)
+    remaining = steps_left * step_seconds / (GRAPH_SPEEDUP if graph.value and starved else 1)
     repays = remaining > COMPILE_REPAID_SECONDS
     verdict = "enough to repay" if repays else "too little to repay"
     return Setting(repays, f"about {remaining / 60:.1f} min of steps remain, {verdict} a compile"), graph

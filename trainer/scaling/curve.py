@@ -56,14 +56,16 @@ def make_curve(
     if len(points) < len(groups):
         notes.append("Runs with neither the first point's global batch nor its batch per device are left out.")
     notes += filter(None, (_other_settings(median_run(group), base) for group in groups[1:]))
-    # DDP's own step, where that was measured: it replays no graph. Under DataParallel a step isn't one device's.
+    # DDP's own step, where that was measured. Under DataParallel a step isn't one device's.
     model = next(
         (g for g in groups if device_count(g[0]) == device_count(base) and g[0].facts.strategy == "ddp"), [base]
     )
     rows = project_all(profile_step(median_run(model)), local, given) if model[0].facts.strategy != "dp" else []
     projections = [replace(row, efficiency=row.samples_per_second / points[0].ideal(row.world_size)) for row in rows]
     if model[0].facts.setting("cuda_graph") is True:
-        notes.append("The projection starts from a step that is replayed as a CUDA graph, which DDP doesn't reach.")
+        notes.append(
+            "The projection starts from a step that is replayed as a CUDA graph, which DDP keeps only over a fast link."
+        )
     grows |= bool(base.facts.config.get("train.batch_per_device"))
     advice = _recommend(points, base, arguments or base.facts.overrides, grows)
     return Curve(base.facts.name, _hardware(largest), points, advice, projections, notes=list(dict.fromkeys(notes)))

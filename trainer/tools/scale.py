@@ -91,7 +91,7 @@ def plan_setups(config: Config, gpus: int) -> list[Setup]:
     if not gpus and strategies == ["dp"]:
         raise UserError("strategy=dp needs GPUs. Leave it out to measure DDP on CPU ranks.")
     counts = sorted({1, *sizes})
-    # On one GPU, DDP shows the cost of its own code and of the CUDA graph that it does without.
+    # On one GPU, DDP shows the cost of its own code.
     alone = ["single", "ddp"] if (gpus and "ddp" in strategies) or counts == [1] else ["single"]
     places = [*((strategy, 1) for strategy in alone), *((s, n) for n in counts[1:] for s in strategies)]
     size, setups = train.batch_size or train.batch_per_device or 0, []

@@ -15,17 +15,21 @@ from trainer.training.stem import folded_forward, is_stem
 
 
 class Compiler:
-    def __init__(self, modules: list[nn.Module], fold_stems: bool = False, draws: bool = False) -> None:
-        """`draws` says that the model uses random numbers."""
+    def __init__(self) -> None:
         self.on = False
+        self._fast: dict[nn.Module, Any] = {}
+        self._eager: dict[nn.Module, Any] = {}
+
+    def compile(self, modules: list[nn.Module], fold_stems: bool, draws: bool) -> None:
+        """`draws` says that the model uses random numbers."""
         # Inductor's own generator gives other numbers, and a resumed run's first steps are eager.
         options: dict[str, Any] = {"options": {"fallback_random": True}} if draws else {}
         parts = dict.fromkeys(part for module in modules for part in _callable_parts(module))
         stems = [layer for part in parts for layer in part.modules() if fold_stems and is_stem(layer)]
-        folded = {stem: MethodType(folded_forward, stem) for stem in stems}
-        self._fast: dict[nn.Module, Any] = dict(folded)
-        self._fast |= {part: torch.compile(folded.get(part, part.forward), **options) for part in parts}
+        folded: dict[nn.Module, Any] = {stem: MethodType(folded_forward, stem) for stem in stems}
+        self._fast = folded | {part: torch.compile(folded.get(part, part.forward), **options) for part in parts}
         self._eager = {module: vars(module).get("forward") for module in self._fast}
+        self.switch(True)
 
     def switch(self, on: bool) -> None:
         if on == self.on:

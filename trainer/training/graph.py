@@ -1,9 +1,13 @@
-"""The whole step, optimizer included, captured as one CUDA graph."""
+"""The whole step, optimizer included, as CUDA graphs: one, and one more after each exchange with other ranks."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
 
 import torch
 
 from trainer.data.batches import Batch, Part, leaves, map_tensors, tensors
-from trainer.training.step import Step
+from trainer.training.step import Losses, Step
 
 _CAPTURABLE = (torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW)
 
@@ -19,7 +23,7 @@ def graph_obstacle(step: Step, batch: Batch) -> str | None:
 
 
 class StepGraph:
-    def __init__(self, step: Step, batch: Batch) -> None:
+    def __init__(self, step: Step, batch: Batch, mark: Callable[[str], None]) -> None:
         """Capture on the shapes of `batch`. Nothing runs until `replay`."""
         static = [Part(map_tensors(torch.clone, part.data), part.size) for part in batch]
         self._inputs = tensors(static)
@@ -28,16 +32,29 @@ class StepGraph:
             group["lr"] = torch.as_tensor(group["lr"], dtype=torch.float32, device=self._inputs[0].device)
             if "capturable" in group:
                 group["capturable"] = True
-        self._graph = torch.cuda.CUDAGraph()
-        # thread_local: the prefetch and reporter threads go on using CUDA meanwhile.
-        with torch.cuda.graph(self._graph, capture_error_mode="thread_local"):
-            self._losses = step(static)
+        self._pieces: list[Callable[[], None]] = []
+        pool, capture = torch.cuda.graph_pool_handle(), ExitStack()
 
-    def replay(self, batch: Batch) -> dict[str, torch.Tensor] | None:
+        def begin() -> None:
+            self._pieces.append((graph := torch.cuda.CUDAGraph()).replay)
+            # thread_local: the prefetch and reporter threads go on using CUDA meanwhile.
+            capture.enter_context(torch.cuda.graph(graph, pool=pool, capture_error_mode="thread_local"))
+
+        def leave_out(exchange: Callable[[], None]) -> None:
+            capture.close()
+            self._pieces += [exchange, partial(mark, "graph")]
+            begin()
+
+        with capture:
+            begin()
+            self._losses = step(static, leave_out)
+
+    def replay(self, batch: Batch) -> Losses | None:
         """None if the batch has other shapes."""
         inputs = tensors(batch)
         if [tensor.shape for tensor in inputs] != self._shapes:
             return None
         torch._foreach_copy_(self._inputs, inputs)
-        self._graph.replay()
+        for piece in self._pieces:
+            piece()
         return {name: loss.clone() for name, loss in self._losses.items()}

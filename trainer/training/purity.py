@@ -16,6 +16,7 @@ import torch
 from trainer.measure.probes import is_users_file
 
 _TRUSTED = (str(Path(torch.__file__).parent) + "/", str(Path(__file__).parents[1]) + "/")
+_DISTRIBUTED = f"{_TRUSTED[0]}distributed/"
 _OUTSIDE_WORLD = {"time", "datetime", "_datetime", "_io", "io", "posix", "_socket"}
 MOST_ITEMS, MOST_DEPTH, MOST_ARRAY_BYTES = 4096, 40, 1 << 20
 
@@ -25,6 +26,7 @@ class PythonState:
 
     def __init__(self, roots: dict[str, Any]) -> None:
         self.obstacle: str | None = None
+        self.talks: str | None = None  # an obstacle only where there are other ranks
         self._roots = dict(roots)
         self._globals: dict[CodeType, dict[str, Any]] = {}
         self._advances_iterator = False
@@ -60,6 +62,14 @@ class PythonState:
     def _on_call(self, frame: FrameType, event: str, function: Any) -> None:
         file = frame.f_code.co_filename
         if file.startswith(_TRUSTED) and not is_users_file(file):
+            caller = frame.f_back
+            if (
+                event == "call"
+                and file.startswith(_DISTRIBUTED)
+                and caller
+                and is_users_file(caller.f_code.co_filename)
+            ):
+                self.talks = f"the step uses torch.distributed at {caller.f_code.co_filename}:{caller.f_lineno}"
             return
         if event == "call" and is_users_file(file):
             self._globals[frame.f_code] = frame.f_globals

@@ -1,6 +1,5 @@
 """Runs the step as fast as is safe: times it, compiles or captures it, and backs off when a speed-up fails."""
 
-import gc
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -14,7 +13,6 @@ from torch import nn
 from trainer.config.typed import spell
 from trainer.data.batches import Batch, Part, divide, map_tensors
 from trainer.data.order import derive_seed, seed_host
-from trainer.measure.probes import find_syncs
 from trainer.messages import notice
 from trainer.monitor import Monitor
 from trainer.optim import match_state_layout
@@ -23,14 +21,12 @@ from trainer.plan.speed import after_timing
 from trainer.plan.whole import Plan
 from trainer.recipe import Recipe
 from trainer.training.compiling import Compiler
-from trainer.training.graph import StepGraph, graph_obstacle
 from trainer.training.group import Group
 from trainer.training.model import set_layout
-from trainer.training.purity import PythonState
-from trainer.training.step import Step
+from trainer.training.replay import Replay
+from trainer.training.step import Losses, Step
 from trainer.training.validation import seed_validation
 
-Losses = dict[str, torch.Tensor]
 Runner = Callable[[Batch], Losses]
 MOST_TUNED_SHAPES = 4
 TIMED_STEPS = 3
@@ -41,11 +37,10 @@ class Speedups:
         self, step: Step, recipe: Recipe, model: nn.Module, plan: Plan, group: Group, monitor: Monitor
     ) -> None:
         self._step, self._model, self._plan, self._group, self._monitor = step, model, plan, group, monitor
-        self._config, self._draws = recipe.config, True
+        self._config = recipe.config
         self._generators = [torch.cuda.default_generators[index] for index in plan.placement.devices]
-        self._compiler = Compiler([])
-        self._python = PythonState({"recipe": recipe, "model": model, "loss": [s.update.loss for s in step.stages]})
-        self._graph: StepGraph | None = None
+        self._compiler = Compiler()
+        self._replay = Replay(step, recipe, model, self._compiler, monitor)
         self._timings: list[tuple[float, float]] = []
         self._compiled_at, self._contiguous, self._is_random = 0, False, False
         self._runners = self._schedule()
@@ -71,9 +66,7 @@ class Speedups:
         seed_validation(self._config.seed, self._group.rank, self._plan.placement.devices)
         with self._compiler.off():
             yield
-            if self._graph and self._python.changes():
-                # The recipe changed something that the capture had frozen. The next step captures again.
-                self._graph, self._draws = None, True
+            self._replay.drop_if_stale()
         torch.backends.cudnn.benchmark = benchmark
 
     def _schedule(self) -> Iterator[Runner]:
@@ -93,9 +86,12 @@ class Speedups:
         issue, whole = self._group.largest([min(times) for times in zip(*self._timings, strict=True)])
         total = self._plan.batching.total_steps
         decide = partial(after_timing, speed, issue, whole, total and total - self._monitor.step)
+        exchange = 0.0
         if decide(None)[1].value:
             yield from repeat(self._inspected, 2)
-        compile_, graph = decide(self._python.obstacle)
+            exchange = self._replay.agree(self._group)
+        compile_, graph = decide(self._replay.obstacle, exchange)
+        self._replay.adopt(graph.value)
         if speed.compile.value == "auto":
             self._settle("compile", compile_)
             if compile_.value:
@@ -104,7 +100,7 @@ class Speedups:
         if speed.cuda_graph.value is not False:
             self._settle("cuda_graph", graph)
         self._monitor.extend_warmup()
-        while graph.value and not self._python.obstacle:
+        while graph.value and not self._replay.obstacle:
             yield self._replayed
         yield from repeat(self._eager)
 
@@ -147,44 +143,15 @@ class Speedups:
 
     def _inspected(self, batch: Batch) -> Losses:
         seed_host(self._seed_devices())
-        with self._compiler.off(), find_syncs() as syncs, self._python.watching():
-            losses = self._step(batch)
-        self._draws = self._generators[0].get_offset() > 0
-        self._python.obstacle = (
-            (syncs and f"the step waits for the GPU at {syncs[0]}")
-            or ("the batches' shapes change" if len(self._monitor.shapes) > 1 else None)
-            or graph_obstacle(self._step, batch)
-            or self._python.obstacle
-        )
-        return losses
+        return self._replay.inspect(batch)
 
     def _replayed(self, batch: Batch) -> Losses:
-        if self._graph is None:
-            self._capture(batch)
-        if self._draws:
+        self._replay.capture(batch)
+        if self._replay.obstacle:
+            self._settle("cuda_graph", Setting(False, self._replay.obstacle))
+        elif self._replay.draws:
             self._seed_devices()
-        self._monitor.timeline.rename("graph")
-        if self._graph and (losses := self._graph.replay(batch)) is not None:
-            return losses
-        self._monitor.timeline.rename("forward")
-        return self._eager(batch)
-
-    def _capture(self, batch: Batch) -> None:
-        timeline, stream = self._monitor.timeline, torch.cuda.current_stream()
-        timeline.paused, self._step.remedy = True, lambda error, batch: None
-        try:
-            self._graph = StepGraph(self._step, batch)
-            with self._compiler.off():
-                self._python.changes()
-            gc.freeze()  # At thousands of steps a second, full collections would keep walking all of torch.
-        except RuntimeError as error:
-            self._python.obstacle = f"capture failed: {str(error).splitlines()[0]}"
-            self._settle("cuda_graph", Setting(False, self._python.obstacle))
-            torch.cuda.set_stream(stream)  # A failed capture leaves its stream current, and the generator capturing.
-            for generator in self._generators:
-                generator.graphsafe_set_state(generator.clone_state())
-        finally:
-            timeline.paused, self._step.remedy = False, self._remedy
+        return self._replay.run(batch) or self._eager(batch)
 
     def _compile(self) -> None:
         notice("Compiling the model. The first time, a large one takes a minute or two.")
@@ -192,8 +159,7 @@ class Speedups:
         self._monitor.extend_warmup(3)
         modules = [stage.update.module for stage in self._step.stages]
         try:
-            self._compiler = Compiler(modules, self._plan.speed.fold_stem.value, self._is_random)
-            self._compiler.switch(True)
+            self._compiler.compile(modules, self._plan.speed.fold_stem.value, self._is_random)
         except RuntimeError as error:
             self._settle("compile", Setting(False, f"it isn't available: {error}"))
 

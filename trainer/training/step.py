@@ -1,5 +1,6 @@
 """One training step: for each update, gradients over the micro-batches and then the optimizer."""
 
+import operator
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
@@ -11,6 +12,8 @@ from trainer.data.batches import Batch, divide
 from trainer.recipe import Update
 from trainer.training.ema import MovingAverage
 from trainer.training.strategies import Single
+
+Losses = dict[str, torch.Tensor]
 
 
 @dataclass
@@ -38,7 +41,7 @@ class Step:
         self._samples_per_rank, self._clip_norm, self._mark = samples_per_rank, clip_norm, mark
         self._in_last_backward = False
 
-    def __call__(self, batch: Batch) -> dict[str, torch.Tensor]:
+    def __call__(self, batch: Batch, run_exchange: Callable[[Callable[[], None]], None] = operator.call) -> Losses:
         """Returns each update's loss, still on the device. Their mean over ranks is the global batch's."""
         losses = {}
         for number, stage in enumerate(self.stages):
@@ -46,7 +49,8 @@ class Step:
                 self._mark("forward")
             with _frozen(stage.frozen):
                 losses[stage.update.name] = self._gradients_with_retries(stage, batch)
-                stage.strategy.finish()
+                if exchange := stage.strategy.finish():
+                    run_exchange(exchange)
             self._mark("optimizer")
             self._apply(stage)
         if self.ema:

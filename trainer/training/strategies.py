@@ -33,8 +33,9 @@ class Single:
         """Surrounds every micro-batch but the last."""
         return nullcontext()
 
-    def finish(self) -> None:
-        """After the last backward pass: leave the whole batch's gradient on the model."""
+    def finish(self) -> Callable[[], None] | None:
+        """After the last backward pass: leave the whole batch's gradient on the model, or return what will."""
+        return None
 
     def can_retry(self, in_last_backward: bool) -> bool:
         """Whether this rank may start the step again, after an error, without the others knowing."""
@@ -81,7 +82,12 @@ class Distributed(Single):
 
     def __init__(self, objective: Objective, group: Group, speed: SpeedConfig, monitor: Monitor) -> None:
         super().__init__(objective)
-        self._group, self._speed, self._monitor = group, speed, monitor
+        self.group, self.speed, self.mark, self._monitor = group, speed, monitor.timeline.mark, monitor
+        self.trained: list[nn.Parameter] = []
+        self.finds_unused = False
+        # BatchNorm's statistics don't affect training, so they are copied only before validation.
+        others = (module for module in objective.modules() if not isinstance(module, nn.modules.batchnorm._BatchNorm))
+        self.shared_buffers = [(module, name) for module in others for name, _ in module.named_buffers(recurse=False)]
         self._ddp: DistributedDataParallel | None = None
 
     def loss(self, parts: Batch) -> torch.Tensor:
@@ -92,7 +98,7 @@ class Distributed(Single):
 
     def finish(self) -> None:
         if self._ddp is None:
-            self._monitor.timeline.mark("exchange")
+            self.mark("exchange")
             self._ddp = self._wrap(self._average_gradients())
             self._monitor.time_exchange(self._ddp)
 
@@ -106,17 +112,18 @@ class Distributed(Single):
     def _average_gradients(self) -> list[str]:
         """Returns the parameters that some rank didn't use."""
         named = [(name, p) for name, p in self.objective.model.named_parameters() if p.requires_grad]
-        flags = self._group.largest([p.grad is None for _, p in named] + [p.grad is not None for _, p in named])
+        self.trained = [parameter for _, parameter in named]
+        flags = self.group.largest([p.grad is None for _, p in named] + [p.grad is not None for _, p in named])
         for (_, parameter), used in zip(named, flags[len(named) :], strict=True):
             if used:
                 gradient = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
-                share = gradient / self._group.size
+                share = gradient / self.group.size
                 dist.all_reduce(share := share if share.is_sparse else share.contiguous())
                 parameter.grad = gradient.copy_(share)
         return [name for (name, _), unused in zip(named, flags, strict=False) if unused]
 
     def _wrap(self, unused: list[str]) -> DistributedDataParallel:
-        speed = self._speed
+        speed = self.speed
         if unused:
             names = ", ".join(unused[:4]) + (f" and {len(unused) - 4} more" if len(unused) > 4 else "")
             if speed.find_unused_parameters is False:
@@ -124,19 +131,17 @@ class Distributed(Single):
                     f"The loss doesn't use {names}. Remove or freeze them, or set speed.find_unused_parameters=true."
                 )
             notice(f"The loss doesn't use {names}, so DDP runs with find_unused_parameters. Freezing them is faster.")
-        # BatchNorm's statistics don't affect training, so they are copied only before validation.
-        others = (
-            module for module in self.objective.modules() if not isinstance(module, nn.modules.batchnorm._BatchNorm)
-        )
-        sync_buffers = any(True for module in others for _ in module.buffers(recurse=False))
+        self.finds_unused = bool(unused) or speed.find_unused_parameters is True
         renamed = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
-        options: dict[str, Any] = {"forward_sync_buffers" if renamed else "broadcast_buffers": sync_buffers}
+        options: dict[str, Any] = {
+            "forward_sync_buffers" if renamed else "broadcast_buffers": bool(self.shared_buffers)
+        }
         ddp = DistributedDataParallel(
             self.objective,
             init_sync=False,
             bucket_cap_mb=speed.bucket_mb,
             gradient_as_bucket_view=True,
-            find_unused_parameters=bool(unused) or speed.find_unused_parameters is True,
+            find_unused_parameters=self.finds_unused,
             **options,
         )
         if speed.compress_gradients != "none":

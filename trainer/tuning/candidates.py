@@ -85,7 +85,7 @@ def _neighbours(run: RunRecord) -> Iterator[tuple[str, Any, str]]:
     facts, rank = run.facts, run.ranks[0].facts
     workers, threads, cores = facts.setting("workers"), facts.setting("threads"), rank.cores // rank.local_ranks
     waits = max(other.tally.share("data") for other in run.ranks) >= WORTH_CHASING
-    if waits:
+    if waits and (facts.images or facts.setting("cache") != "gpu"):  # Tensors on the GPU have no loader to tune.
         why = "the step waits for data"
         if rank.devices and facts.images:
             yield "data.decode", "gpu" if facts.setting("decode") == "cpu" else "cpu", why
@@ -98,7 +98,7 @@ def _neighbours(run: RunRecord) -> Iterator[tuple[str, Any, str]]:
         for size in (5.0, 100.0):
             if rank.gradient_bytes > min(size, facts.config["speed.bucket_mb"]) * 2**20:
                 yield "speed.bucket_mb", size, "the exchange isn't hidden"
-    if rank.devices and facts.strategy == "single":
+    if rank.devices and facts.strategy != "dp":
         yield "speed.cuda_graph", facts.setting("cuda_graph") is not True, "the other choice"
     if rank.devices and rank.convolutions:
         yield "speed.cudnn_benchmark", not facts.setting("cudnn_benchmark"), "the other choice"

@@ -1,0 +1,64 @@
+"""Data-parallel training for a step that is replayed as CUDA graphs, which DDP's hooks can't be part of."""
+
+from collections.abc import Callable
+from itertools import accumulate
+from time import perf_counter
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from trainer.training.objective import AUTOCAST_DTYPES
+from trainer.training.strategies import Distributed, Single
+
+ALIGNMENT = 8  # elements, so that fused optimizers can read each gradient in wide loads
+
+
+class OneExchange(Single):
+    """All gradients in one all-reduce after backward. Ranks that replay and ranks that don't send the same."""
+
+    def __init__(self, ddp: Distributed) -> None:
+        super().__init__(ddp.objective)
+        self._group, self._mark, self._parameters = ddp.group, ddp.mark, ddp.trained
+        self._wire = AUTOCAST_DTYPES.get(ddp.speed.compress_gradients)
+        self._buffers = ddp.shared_buffers
+        starts = [0, *accumulate(-(-p.numel() // ALIGNMENT) * ALIGNMENT for p in self._parameters)]
+        self._flat = self._parameters[0].new_zeros(starts[-1])
+        self._views = [
+            self._flat.as_strided(parameter.shape, torch.empty_like(parameter, device="meta").stride(), start)
+            for parameter, start in zip(self._parameters, starts, strict=False)
+        ]
+
+    def finish(self) -> Callable[[], None]:
+        gradients = [torch.zeros_like(p) if p.grad is None else p.grad for p in self._parameters]
+        torch._foreach_copy_(self._views, gradients)
+        self._flat.div_(self._group.size)
+        for parameter, view in zip(self._parameters, self._views, strict=True):
+            parameter.grad = view
+        return self._exchange
+
+    def seconds(self) -> float:
+        """What an exchange takes, once the ranks are in step."""
+        times = []
+        for _ in range(3):
+            start = perf_counter()
+            self._exchange()
+            self._flat[0].item()  # Sync, in warm-up only.
+            times.append(perf_counter() - start)
+        self._mark("forward")
+        return min(times)
+
+    def _exchange(self) -> None:
+        self._mark("exchange")
+        dist.all_reduce(sent := self._flat.to(self._wire) if self._wire else self._flat)
+        if sent is not self._flat:
+            self._flat.copy_(sent)
+        self._group.copy_from_first([module.get_buffer(name) for module, name in self._buffers])
+
+
+def exchange_obstacle(ddp: Distributed) -> str | None:
+    if any(isinstance(module, nn.SyncBatchNorm) for module in ddp.objective.modules()):
+        return "SyncBatchNorm talks to other ranks within the step"
+    if ddp.finds_unused:
+        return "DDP has to look for unused parameters"
+    return "the parameters have several dtypes" if len({p.dtype for p in ddp.trained}) > 1 else None
