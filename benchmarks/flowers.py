@@ -30,11 +30,14 @@ def main() -> None:
     parser.add_argument("overrides", nargs="*")
     given = parser.parse_args()
     jobs = [[*SETTINGS.split(), f"data.path={given.flowers}", f"seed={seed}", *given.overrides] for seed in range(3)]
-    summaries, plain = zip(
-        *((run_trainer(job), run_plain(given.flowers, seed)) for seed, job in enumerate(jobs)), strict=True
-    )
-    print(f"{summaries[0]['output']}\n{hardware()}\n")
-    ours = [(summary["metrics"]["accuracy"], summary["process_seconds"]) for summary in summaries]
+    ours, plain = [], []
+    for seed, job in enumerate(jobs):
+        summary = run_trainer(job)
+        ours.append((summary["metrics"]["accuracy"], summary["process_seconds"]))
+        print(summary["output"], ours[-1], file=sys.stderr)
+        plain.append(run_plain(given.flowers, seed))
+        print(f"seed {seed}: {ours[-1]} against {plain[-1]}", flush=True)
+    print(f"\n{hardware()}\n")
     rows = [
         [
             name,

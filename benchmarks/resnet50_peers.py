@@ -1,6 +1,6 @@
 """ResNet-50 as other tools train it, and with no loader at all. Each function returns its stopwatch."""
 
-from functools import partial
+from functools import cache, partial
 from itertools import repeat
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,7 @@ from torchvision import transforms
 from torchvision.transforms import v2
 
 from benchmarks.harness import Stopwatch, fit_lightning
+from trainer.training.compiling import Compiler
 
 # Without a GPU, a tiny batch only shows that the benchmark runs.
 DEVICE, BATCH = ("cuda", 256) if torch.cuda.device_count() else ("cpu", 2)
@@ -93,9 +94,7 @@ def hand_tuned(folder: Path, workers: int) -> Stopwatch:
         dataset, BATCH, True, num_workers=workers, pin_memory=True, drop_last=True, persistent_workers=True
     )
     mean, std = (255 * torch.tensor(values, device=DEVICE).view(3, 1, 1) for values in (MEAN, STD))
-    model = _model(folder)
-    model.forward = torch.compile(model.forward)
-    train = _bf16_step(model)
+    train = _compiled_step(folder)
 
     def step(batch: Any) -> None:
         images, labels = (tensor.to(DEVICE, non_blocking=True) for tensor in batch)
@@ -105,17 +104,39 @@ def hand_tuned(folder: Path, workers: int) -> Stopwatch:
 
 
 def ceiling(folder: Path) -> Stopwatch:
-    """The compiled step on a batch that stays on the GPU."""
-    model = _model(folder)
+    """Plain torch.compile on a batch that stays on the GPU."""
+    return Stopwatch(10, 50, BATCH).run(repeat(_resident_batch(folder)), _compiled_step(folder))
+
+
+def best_ceiling(folder: Path) -> Stopwatch:
+    """The fastest step known: compiled with a folded stem, with cuDNN's search, and replayed as a CUDA graph."""
+    watch, batch, step = Stopwatch(10, 50, BATCH), _resident_batch(folder), _compiled_step(folder, folded=True)
+    for _ in range(3):
+        step(batch)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), capture_error_mode="thread_local"):
+        step(batch)
+    return watch.run(repeat(None), lambda _: graph.replay())
+
+
+def _resident_batch(folder: Path) -> tuple[torch.Tensor, torch.Tensor]:
     images = torch.randn(BATCH, 3, 224, 224, device=DEVICE, dtype=torch.bfloat16).contiguous(memory_format=NHWC)
-    labels = torch.randint(len(_classes(folder)), (BATCH,), device=DEVICE)
-    model.forward = torch.compile(model.forward)
-    return Stopwatch(10, 100, BATCH).run(repeat((images, labels)), _bf16_step(model))
+    return images, torch.randint(len(_classes(folder)), (BATCH,), device=DEVICE)
+
+
+@cache
+def _compiled_step(folder: Path, folded: bool = False) -> Any:
+    """Once each, since a model that is compiled too often falls back to eager."""
+    model = _model(folder)
+    if folded:
+        Compiler().compile([model], fold_stems=True, draws=False)
+    else:
+        model.forward = torch.compile(model.forward)
+    return _bf16_step(model)
 
 
 def _loader_watch(workers: int) -> Stopwatch:
     # Workers deliver in waves, so whole rounds of them are timed, after the rounds that piled up during warm-up.
-    return Stopwatch(4 * workers, 3 * workers, BATCH)
+    return Stopwatch(2 * workers, 3 * workers, BATCH)
 
 
 def _stock_loader(folder: Path, workers: int) -> DataLoader[Any]:

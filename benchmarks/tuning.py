@@ -34,8 +34,8 @@ CPU_CASES: list[Case] = [
 ]
 
 
-def measure(job: str, bad: str, best: str | None, seconds: float) -> list[object]:
-    timed = [*job.split(), f"trial.seconds={seconds}"]
+def measure(job: str, bad: str, best: str | None, options: list[str]) -> list[object]:
+    timed = [*job.split(), *options]
     tuned, share = run_tool("tune", [*timed, *bad.split()]), ""
     if best is not None:
         found = [trial["samples_per_second"] for trial in tuned["trials"] if trial["overrides"] == tuned["overrides"]]
@@ -51,12 +51,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("photos", type=Path, nargs="?", help="class folders of JPEGs; needed with a GPU")
     parser.add_argument("--seconds", type=float, default=4, help="of each trial")
+    parser.add_argument("--budget", type=float, default=300, help="seconds for each search")
+    parser.add_argument("--only", default="", metavar="RECIPE")
     given = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         on_gpu = torch.cuda.device_count()
         cases = gpu_cases(given.photos or parser.error("give PHOTOS"), Path(folder)) if on_gpu else CPU_CASES
         titles = ["job", "start", "found", "speed-up", "of the best known", "time"]
-        print_markdown(titles, (measure(*case, given.seconds) for case in cases))
+        options = [f"trial.seconds={given.seconds}", f"tune.budget_seconds={given.budget}"]
+        print_markdown(titles, (measure(*case, options) for case in cases if f"recipe={given.only}" in case[0]))
     print(hardware())
 
 
