@@ -34,7 +34,10 @@ def typical(folder: Path) -> Stopwatch:
         optimizer.step()
         loss.item()
 
-    return Stopwatch(12, 12, BATCH).run(_stock_loader(folder, 4), step)
+    try:
+        return Stopwatch(12, 12, BATCH).run(_stock_loader(folder, 4), step)
+    finally:
+        _tune(True)  # The compiled steps were traced that way, and would be compiled again.
 
 
 def with_lightning(folder: Path, workers: int) -> Stopwatch:
@@ -51,7 +54,7 @@ def with_lightning(folder: Path, workers: int) -> Stopwatch:
         def configure_optimizers(self) -> torch.optim.Optimizer:
             return _fused_sgd(self.model)
 
-    return fit_lightning(Module(), _stock_loader(folder, workers), _loader_watch(workers))
+    return fit_lightning(Module(), _stock_loader(folder, workers), _loader_watch(folder, workers))
 
 
 def with_timm(folder: Path, workers: int) -> Stopwatch:
@@ -67,7 +70,7 @@ def with_timm(folder: Path, workers: int) -> Stopwatch:
         pin_memory=True,
         device=torch.device(DEVICE),
     )
-    return _loader_watch(workers).run(loader, _bf16_step(_model(folder)))
+    return _loader_watch(folder, workers).run(loader, _bf16_step(_model(folder)))
 
 
 def with_accelerate(folder: Path, workers: int) -> Stopwatch:
@@ -83,7 +86,7 @@ def with_accelerate(folder: Path, workers: int) -> Stopwatch:
         accelerator.backward(loss)
         optimizer.step()
 
-    return _loader_watch(workers).run(loader, step)
+    return _loader_watch(folder, workers).run(loader, step)
 
 
 def hand_tuned(folder: Path, workers: int) -> Stopwatch:
@@ -95,12 +98,13 @@ def hand_tuned(folder: Path, workers: int) -> Stopwatch:
     )
     mean, std = (255 * torch.tensor(values, device=DEVICE).view(3, 1, 1) for values in (MEAN, STD))
     train = _compiled_step(folder)
+    train(_resident_batch(folder))
 
     def step(batch: Any) -> None:
         images, labels = (tensor.to(DEVICE, non_blocking=True) for tensor in batch)
         train((((images - mean) / std).bfloat16(), labels))
 
-    return _loader_watch(workers).run(loader, step)
+    return _loader_watch(folder, workers).run(loader, step)
 
 
 def ceiling(folder: Path) -> Stopwatch:
@@ -134,8 +138,14 @@ def _compiled_step(folder: Path, folded: bool = False) -> Any:
     return _bf16_step(model)
 
 
-def _loader_watch(workers: int) -> Stopwatch:
-    # Workers deliver in waves, so whole rounds of them are timed, after the rounds that piled up during warm-up.
+@cache
+def _load_kernels(folder: Path) -> None:
+    _bf16_step(_model(folder))(_resident_batch(folder))
+
+
+def _loader_watch(folder: Path, workers: int) -> Stopwatch:
+    """Workers deliver in waves, so whole rounds of them are timed."""
+    _load_kernels(folder)  # Batches that piled up during a slow first step would flatter the loader.
     return Stopwatch(2 * workers, 3 * workers, BATCH)
 
 
@@ -160,9 +170,13 @@ def _bf16_step(model: nn.Module) -> Any:
 
 
 def _model(folder: Path, channels_last: bool = True) -> nn.Module:
-    torch.backends.cudnn.benchmark = torch.backends.cuda.matmul.allow_tf32 = channels_last
+    _tune(channels_last)
     model = torchvision.models.resnet50(num_classes=len(_classes(folder))).to(DEVICE)
     return model.to(memory_format=NHWC) if channels_last else model
+
+
+def _tune(on: bool) -> None:
+    torch.backends.cudnn.benchmark = torch.backends.cuda.matmul.allow_tf32 = on
 
 
 def _fused_sgd(model: nn.Module) -> torch.optim.Optimizer:

@@ -58,15 +58,16 @@ import atexit, os, torch
 from trainer.recipes.dcgan import Dcgan
 class Dumping(Dcgan):
     def updates(self, model):
-        self.start = {name: value.clone() for name, value in model.named_parameters()}
+        self.start = {name: value.detach().clone() for name, value in model.named_parameters()}
         atexit.register(torch.save, (self.start, dict(model.named_parameters())), f"rank{os.environ['RANK']}.pt")
         return super().updates(model)
 """)
     settings = "recipe=dumping data.path=art recipe.image_size=16 train.batch_size=8 train.max_steps=6 data.workers=0"
-    graphs = "train.max_steps=14 speed.cuda_graph=true speed.cudnn_benchmark=false"
+    graphs = "train.max_steps=20 speed.cuda_graph=true speed.cudnn_benchmark=false"
     run = train_on_two_nodes(settings.replace("train.max_steps=6", graphs)) if on_gpu else train(settings, ranks=2)
     (start, first), (_, second) = torch.load("rank0.pt"), torch.load("rank1.pt")
     assert_same_weights(first, second, 0)
+    assert all(("graph" in rank["phases"]) == on_gpu for rank in run.summary["ranks"]), run.output
     assert not any(first[name].equal(start[name]) for name in first) and first["discriminator.0.weight"].shape[1] == 3
     assert "samples" in EventAccumulator("run").Reload().Tags()["images"] and run.scalars("train/loss_generator")
 

@@ -123,7 +123,7 @@ def time_pauses(timeline: Timeline) -> list[Undo]:
         begin("compile")
 
     # A collection can start inside compiled code, where dynamo would take the callback for part of the model.
-    for function in (on_collection, begin, end, Timeline.mark):
+    for function in (on_collection, begin, end, Timeline.mark, Timeline._record, Timeline._can_skip_event):
         torch._dynamo.eval_frame.skip_code(function.__code__)
     compiles = torch._dynamo.callback_handler
     compiles.register_start_callback(on_compile)

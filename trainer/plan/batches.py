@@ -21,6 +21,22 @@ class Batching:
         return (self.total_steps or 0) > (self.steps_per_epoch or 0)
 
 
+@dataclass(frozen=True)
+class Limits:
+    """How far this process goes. A trial is planned like the whole run, and is one epoch that ends by the clock."""
+
+    steps: int | None
+    epochs: int | None
+    validate_every: int
+    by_clock: bool = False  # It then saves nothing.
+
+
+def plan_limits(config: Config, batching: Batching) -> Limits:
+    if config.trial.seconds:
+        return Limits(None, 1, 0, by_clock=True)
+    return Limits(batching.total_steps, config.train.epochs, config.train.validate_every)
+
+
 def plan_batches(config: Config, replicas: int, work: Workload) -> Batching:
     train = config.train
     if train.batch_per_device:

@@ -4,7 +4,7 @@ from dataclasses import dataclass, fields
 from typing import Any
 
 from trainer.config.schema import Config
-from trainer.plan.batches import Batching, plan_batches
+from trainer.plan.batches import Batching, Limits, plan_batches, plan_limits
 from trainer.plan.cores import CoreBudget, budget_cores
 from trainer.plan.facts import Machine, Setting, Workload
 from trainer.plan.placement import Placement
@@ -20,6 +20,7 @@ class Plan:
     cache: Setting[bool | str]
     prefetch: Setting[int]
     speed: Speed
+    limits: Limits
 
     def settings(self) -> dict[str, Setting[Any]]:
         parts: list[Any] = [self.placement, self.batching, self.cores, self, self.speed]
@@ -38,4 +39,4 @@ def make_plan(config: Config, machine: Machine, placement: Placement, work: Work
     else:
         prefetch = Setting(0, "no workers")
     speed = plan_speed(config, gpu, placement.strategy.value, work, batching.total_steps)
-    return Plan(placement, batching, cores, decode, cache, prefetch, speed)
+    return Plan(placement, batching, cores, decode, cache, prefetch, speed, plan_limits(config, batching))

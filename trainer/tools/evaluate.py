@@ -12,8 +12,8 @@ from trainer.hardware.launch import read_launch
 from trainer.messages import UserError
 from trainer.training.checkpoints import load_checkpoint
 from trainer.training.ema import MovingAverage
+from trainer.training.job import prepare
 from trainer.training.resume import other_metadata
-from trainer.training.run import prepare
 from trainer.training.state import load_weights
 from trainer.training.validation import Validation, seed_validation
 

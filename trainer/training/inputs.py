@@ -63,15 +63,14 @@ class Inputs:
         )
 
     def training_feed(self, plan: Plan, progress: Progress) -> Feed:
-        config, total = self._recipe.config, plan.batching.total_steps
-        order = self._order(plan.batching.batch_size.value)
-        if not config.trial.seconds:  # A trial ends by the clock, however short the run is.
+        order, limits = self._order(plan.batching.batch_size.value), plan.limits
+        if not limits.by_clock:
             order = dataclasses.replace(
                 order,
                 first_epoch=progress.epoch,
                 first_position=progress.position,
-                epochs=config.train.epochs,
-                steps=total and max(0, total - progress.step),
+                epochs=limits.epochs,
+                steps=limits.steps and max(0, limits.steps - progress.step),
             )
         feed = self._feed(self.train, order, plan)
         if self.kind == "stream" and self._group.size > 1:

@@ -33,8 +33,6 @@ class Loop:
     speedups: Speedups
     rates: LearningRates
     feed: Iterable[Batch]
-    last_step: float
-    last_epoch: float
     validation: Validation | None
     writer: CheckpointWriter | None  # rank 0's
     monitor: Monitor
@@ -46,10 +44,10 @@ class Loop:
 
     def run(self) -> int:
         """Train to the end or to a signal. Returns the signal's number, or 0."""
-        progress, train = self.state.progress, self.recipe.config.train
+        progress, limits = self.state.progress, self.plan.limits
         while self._train_epoch():
-            last = self._out_of_steps() or progress.epoch + 1 >= self.last_epoch
-            due = train.validate_every and (last or (progress.epoch + 1) % train.validate_every == 0)
+            last = self._out_of_steps() or progress.epoch + 1 >= (limits.epochs or math.inf)
+            due = limits.validate_every and (last or (progress.epoch + 1) % limits.validate_every == 0)
             if due and not self._validate():
                 break
             self._draw(last)
@@ -71,7 +69,7 @@ class Loop:
             self.monitor.log(**{f"loss_{name}" if name else "loss": loss for name, loss in losses.items()}, lr=rate)
             progress.step, progress.position = progress.step + 1, progress.position + 1
 
-            save = bool(config.checkpoint.every_steps) and progress.step % (config.checkpoint.every_steps or 1) == 0
+            save = config.checkpoint.every_steps is not None and progress.step % config.checkpoint.every_steps == 0
             if self.consensus.is_due() or (self.stop.signal and self.group.size == 1):
                 wishes = self.consensus.meet(self._wishes())
                 if wishes.signal or wishes.diverged:
@@ -154,7 +152,7 @@ class Loop:
         return self.consensus.hears_signal(self.stop.signal)
 
     def _out_of_steps(self) -> bool:
-        return self.state.progress.step >= self.last_step
+        return self.state.progress.step >= (self.plan.limits.steps or math.inf)
 
 
 def _samples(batch: Batch) -> int:

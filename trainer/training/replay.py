@@ -74,6 +74,8 @@ class Replay:
             self._generator.graphsafe_set_state(self._generator.clone_state())
         finally:
             timeline.paused, self._step.remedy = False, remedy
+        if self.obstacle:
+            gc.collect()  # The failed step's autograd nodes are tied to the capture's stream.
 
     def run(self, batch: Batch) -> Losses | None:
         """None if this batch has to run eagerly."""

@@ -1,43 +1,32 @@
-"""Assembles a run: machine, recipe, plan, strategy and data, in that order, and then the loop."""
+"""Assembles a run from a prepared job: its folder, feeds, monitor and step, and then the loop."""
 
 import dataclasses
-import json
-import math
 from collections.abc import Sequence
 from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
 
 from trainer.commands import command_line
-from trainer.config.compose import as_dict, to_yaml
+from trainer.config.compose import to_yaml
 from trainer.config.schema import Config
 from trainer.config.typed import flatten
-from trainer.data.order import seed_host
 from trainer.files import write_text
-from trainer.hardware.cpu import bind_to, limit_threads, read_cpu
-from trainer.hardware.gpu import read_gpus, why_gpus_are_unusable
-from trainer.hardware.launch import read_launch
-from trainer.hardware.process import keep_freed_memory
+from trainer.hardware.gpu import why_gpus_are_unusable
 from trainer.measure.records import RunFacts
 from trainer.messages import UserError, notice
 from trainer.monitor import Monitor
 from trainer.optim import LearningRates
-from trainer.plan.facts import Machine
-from trainer.plan.placement import place
-from trainer.plan.whole import Plan, make_plan
 from trainer.recipe import Recipe
 from trainer.training import resume
 from trainer.training.checkpoints import CheckpointWriter, remove_partial_files
 from trainer.training.compiling import stop_compile_workers
 from trainer.training.consensus import Consensus, catching_signals
 from trainer.training.ema import MovingAverage
-from trainer.training.group import Group, join
-from trainer.training.inputs import Inputs, validations_left
+from trainer.training.inputs import validations_left
+from trainer.training.job import Job, prepare
 from trainer.training.loop import Loop
-from trainer.training.model import prepare_model
 from trainer.training.objective import Objective
 from trainer.training.speedups import Speedups
 from trainer.training.state import Progress, TrainingState, progress_of
@@ -45,54 +34,6 @@ from trainer.training.step import Stage, Step
 from trainer.training.strategies import DataParallel, Distributed, Single
 from trainer.training.trial import TrialFeed
 from trainer.training.validation import Validation
-from trainer.training.watchdog import Watchdog
-
-
-@dataclasses.dataclass(frozen=True)
-class Job:
-    """A recipe made ready on this rank, before anything is written or trained."""
-
-    recipe: Recipe
-    machine: Machine
-    plan: Plan
-    group: Group
-    device: torch.device
-    inputs: Inputs
-    model: nn.Module
-    identity: dict[str, Any]
-    watchdog: Watchdog
-
-
-def prepare(config: Config, recipe_class: type[Recipe], stack: ExitStack) -> Job:
-    machine = Machine(read_launch(), read_cpu(), read_gpus())
-    placement = place(config, machine)
-    device = torch.device("cuda", placement.devices[0]) if placement.devices else torch.device("cpu")
-    if placement.devices:
-        torch.cuda.set_device(device)
-    watchdog = stack.enter_context(Watchdog(config.watchdog, machine.launch))
-    group = stack.enter_context(join(machine.launch, placement.strategy.value, device))
-    watchdog.connect(group.store)
-
-    _seed(config.seed)
-    recipe = recipe_class.from_config(config)
-    inputs = Inputs(recipe, group, device)
-    _seed(config.seed)
-    model = recipe.model()
-    if not isinstance(model, nn.Module):
-        raise UserError(f"The recipe's model() returned a {type(model).__name__}. Return a torch.nn.Module.")
-    work = inputs.workload(model)
-    plan = make_plan(config, machine, placement, work)
-
-    if plan.cores.bound_to:
-        bind_to(plan.cores.bound_to)
-    limit_threads(plan.cores.threads.value)
-    if device.type == "cpu":
-        keep_freed_memory()
-    model = prepare_model(model, plan, device, config.train.sync_batchnorm)
-    group.copy_from_first([*model.parameters(), *model.buffers()])
-    identity = {"config": as_dict(config), "metadata": _plain(recipe.metadata())}
-    identity |= {"batch_size": plan.batching.batch_size.value, "samples": work.samples}  # type: ignore[dict-item]
-    return Job(recipe, machine, plan, group, device, inputs, model, identity, watchdog)
 
 
 def train(config: Config, recipe_class: type[Recipe], overrides: Sequence[str] = ()) -> int:
@@ -118,7 +59,7 @@ def train(config: Config, recipe_class: type[Recipe], overrides: Sequence[str] =
         del checkpoint
         signal = loop.run()
         loop.monitor.close("stopped" if signal else "finished")
-        if signal and not config.trial.seconds:
+        if signal and not job.plan.limits.by_clock:
             notice(f"Saved at step {loop.state.progress.step}. To go on, run the same command with run.dir={folder}")
         return 128 + signal if signal else 0
 
@@ -130,8 +71,7 @@ def _assemble(
     progress = dataclasses.replace(progress_of(checkpoint), finished=False) if checkpoint else Progress()
     # Workers are forked first: one forked later would inherit the locks and pipes of the monitor's threads.
     feed = stack.enter_context(closing(job.inputs.training_feed(plan, progress)))
-    is_trial = bool(config.trial.seconds)
-    validation, every = None, 0 if is_trial else config.train.validate_every
+    validation, every = None, plan.limits.validate_every
     if every and (val_feed := job.inputs.validation_feed(plan, validations_left(plan, every, progress.epoch))):
         stack.enter_context(closing(val_feed))
         validation = Validation(job.recipe, val_feed, group, job.device, plan.speed.precision.value)
@@ -161,7 +101,7 @@ def _assemble(
             write_text(folder / "config.yaml", to_yaml(config))
         remove_partial_files(folder / "checkpoints")
         last_step = progress.step if checkpoint and checkpoint["file"] == "last.pt" else None
-        if not is_trial:
+        if not plan.limits.by_clock:
             writer = CheckpointWriter(folder / "checkpoints", config.checkpoint.keep, job.device, last_step)
     _point_out_idle_gpus(monitor.run.facts)
     speedups = Speedups(step, job.recipe, job.model, plan, group, monitor)
@@ -171,9 +111,7 @@ def _assemble(
         state,
         speedups,
         rates,
-        feed=TrialFeed(feed, config.trial, plan, monitor, group) if is_trial else feed,
-        last_step=monitor.run.facts.total_steps or math.inf,
-        last_epoch=1 if is_trial else config.train.epochs or math.inf,
+        feed=TrialFeed(feed, config.trial, plan, monitor, group) if plan.limits.by_clock else feed,
         validation=validation,
         writer=writer,
         monitor=monitor,
@@ -215,7 +153,7 @@ def _describe(job: Job, progress: Progress, overrides: Sequence[str]) -> RunFact
         strategy=plan.placement.strategy.value,
         world_size=job.group.size,
         first_step=progress.step,
-        total_steps=None if job.recipe.config.trial.seconds else plan.batching.total_steps,
+        total_steps=plan.limits.steps,
         steps_per_epoch=plan.batching.steps_per_epoch,
         settings={name: dataclasses.asdict(setting) for name, setting in plan.settings().items()},
         config=flatten(job.identity["config"]),
@@ -233,15 +171,3 @@ def _point_out_idle_gpus(facts: RunFacts) -> None:
         notice(f"GPU {names} will be idle. To use them all: {command_line(facts.overrides, 'gpu')}")
     elif facts.gpu_problem:
         notice(f"{facts.gpu_problem} Training on the CPU.")
-
-
-def _seed(seed: int) -> None:
-    seed_host(seed)
-    torch.manual_seed(seed)
-
-
-def _plain(metadata: dict[str, Any]) -> dict[str, Any]:
-    try:
-        return json.loads(json.dumps(metadata))
-    except TypeError as error:
-        raise UserError(f"The recipe's metadata() must hold only text, numbers, lists and dicts: {error}.") from None

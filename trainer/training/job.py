@@ -1,0 +1,85 @@
+"""Makes a recipe ready on this rank: machine, ranks, data sets, model and plan, in that order."""
+
+import dataclasses
+import json
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import nn
+
+from trainer.config.compose import as_dict
+from trainer.config.schema import Config
+from trainer.data.order import seed_host
+from trainer.hardware.cpu import bind_to, limit_threads, read_cpu
+from trainer.hardware.gpu import read_gpus
+from trainer.hardware.launch import read_launch
+from trainer.hardware.process import keep_freed_memory
+from trainer.messages import UserError
+from trainer.plan.facts import Machine
+from trainer.plan.placement import place
+from trainer.plan.whole import Plan, make_plan
+from trainer.recipe import Recipe
+from trainer.training.group import Group, join
+from trainer.training.inputs import Inputs
+from trainer.training.model import prepare_model
+from trainer.training.watchdog import Watchdog
+
+
+@dataclasses.dataclass(frozen=True)
+class Job:
+    """A recipe made ready on this rank, before anything is written or trained."""
+
+    recipe: Recipe
+    machine: Machine
+    plan: Plan
+    group: Group
+    device: torch.device
+    inputs: Inputs
+    model: nn.Module
+    identity: dict[str, Any]
+    watchdog: Watchdog
+
+
+def prepare(config: Config, recipe_class: type[Recipe], stack: ExitStack) -> Job:
+    machine = Machine(read_launch(), read_cpu(), read_gpus())
+    placement = place(config, machine)
+    device = torch.device("cuda", placement.devices[0]) if placement.devices else torch.device("cpu")
+    if placement.devices:
+        torch.cuda.set_device(device)
+    watchdog = stack.enter_context(Watchdog(config.watchdog, machine.launch))
+    group = stack.enter_context(join(machine.launch, placement.strategy.value, device))
+    watchdog.connect(group.store)
+
+    _seed(config.seed)
+    recipe = recipe_class.from_config(config)
+    inputs = Inputs(recipe, group, device)
+    _seed(config.seed)
+    model = recipe.model()
+    if not isinstance(model, nn.Module):
+        raise UserError(f"The recipe's model() returned a {type(model).__name__}. Return a torch.nn.Module.")
+    work = inputs.workload(model)
+    plan = make_plan(config, machine, placement, work)
+
+    if plan.cores.bound_to:
+        bind_to(plan.cores.bound_to)
+    limit_threads(plan.cores.threads.value)
+    if device.type == "cpu":
+        keep_freed_memory()
+    model = prepare_model(model, plan, device, config.train.sync_batchnorm)
+    group.copy_from_first([*model.parameters(), *model.buffers()])
+    identity = {"config": as_dict(config), "metadata": _plain(recipe.metadata())}
+    identity |= {"batch_size": plan.batching.batch_size.value, "samples": work.samples}  # type: ignore[dict-item]
+    return Job(recipe, machine, plan, group, device, inputs, model, identity, watchdog)
+
+
+def _seed(seed: int) -> None:
+    seed_host(seed)
+    torch.manual_seed(seed)
+
+
+def _plain(metadata: dict[str, Any]) -> dict[str, Any]:
+    try:
+        return json.loads(json.dumps(metadata))
+    except TypeError as error:
+        raise UserError(f"The recipe's metadata() must hold only text, numbers, lists and dicts: {error}.") from None
