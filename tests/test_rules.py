@@ -110,3 +110,12 @@ def test_workers_with_nothing_to_do_arent_taken_for_slow_storage():
 
     assert cause({"load_seconds": 200, "load_cpu_seconds": 190}) == ("data_cpu", False)
     assert cause({"load_seconds": 1400, "load_cpu_seconds": 190}) == ("data_io", True)
+
+
+@pytest.mark.parametrize(
+    "counts", [{"load_seconds": 200, "data_cpu_seconds": 8}, {"load_seconds": 60, "data_cpu_seconds": 1}]
+)
+def test_a_steady_wait_for_the_hand_over_isnt_blamed_on_storage(counts):
+    counts |= {"data_host_seconds": 13, "load_cpu_seconds": 20, "stalls": 9, "stall_seconds": 0.3}
+    (finding,) = diagnose(run(rank(0, {"data": 0.13}, {"worker_cores": 0.3}, counts)))
+    assert (finding.cause, finding.overrides) == ("data_cpu", []) and "handing each batch" in finding.evidence

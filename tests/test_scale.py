@@ -78,6 +78,11 @@ def test_the_advice_keeps_the_global_batch_and_stops_where_devices_stop_paying()
     assert weak.command.endswith("train.batch_size=1024") and "changes training results" in weak.text
 
 
+def test_the_advice_puts_a_slow_loader_before_more_devices():
+    starved = make_curve([job(2560, shares={"data": 0.4}), job(4864, 2, shares={"data": 0.4})])
+    assert "already waits 40% of the time for data: run `tune` first" in starved.recommendation.text
+
+
 def test_the_advice_pins_a_batch_that_a_file_would_let_grow():
     curve = make_curve([job(2560), job(4864, 2)], arguments=["--config=mine.yaml"], grows=True)
     assert curve.recommendation.command.endswith("mine.yaml train.batch_size=256 train.batch_per_device=null")

@@ -9,6 +9,7 @@ from tests.records import rank, run
 from tests.running import command
 from trainer.config.compose import as_dict, load
 from trainer.config.typed import flatten
+from trainer.diagnose.rules import diagnose
 from trainer.tools.tune import judge
 from trainer.trials.runner import Trial
 from trainer.tuning.noise import is_real_gain
@@ -106,6 +107,12 @@ def test_a_cache_is_no_gain_for_images_that_are_used_once():
 
     assert judge(MadeUpGpu("train.epochs=1", speed, waits=0.09).tune()).winner.overrides == []
     assert judge(MadeUpGpu("train.epochs=2", speed, waits=0.09).tune()).winner.overrides == ["data.cache=true"]
+
+
+def test_a_fix_that_was_tried_in_vain_isnt_promised_again():
+    search = MadeUpGpu("data.cache=false", lambda settings: 1000, seconds=900, noise=0, waits=0.3).tune()
+    (promised,), (left,) = diagnose(search.best.record), search.remaining(search.best)
+    assert promised.expected_gain and left.expected_gain is None and "was tried" in left.fix
 
 
 def test_noise_is_no_gain():

@@ -6,10 +6,12 @@ import os
 import signal
 import time
 from collections.abc import Callable, Iterator
+from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 import numpy as np
 import torch
+from torch.multiprocessing.reductions import reduce_tensor
 from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_info
 
 from trainer.data.batches import map_tensors
@@ -17,6 +19,9 @@ from trainer.data.order import Ticket
 from trainer.hardware.cpu import limit_threads
 from trainer.hardware.process import die_with_parent
 from trainer.messages import UserError
+
+MOST_COPIED_BYTES = 32 << 10
+_COPIED_DTYPES = (torch.bool, torch.uint8, torch.int32, torch.int64, torch.float16, torch.float32, torch.float64)
 
 
 class TimedLoad:
@@ -109,8 +114,18 @@ def _raise_errors(loaded: Iterator[Any]) -> Iterator[Any]:
 
 def _share(loaded: Any) -> Any:
     # Left to the queue's thread, a full /dev/shm loses the batch and the run waits for ever.
-    map_tensors(lambda tensor: tensor if tensor.is_sparse else tensor.share_memory_(), loaded)
+    map_tensors(lambda tensor: tensor if tensor.is_sparse or _is_small(tensor) else tensor.share_memory_(), loaded)
     return loaded
+
+
+def _is_small(tensor: torch.Tensor) -> bool:
+    plain = type(tensor) is torch.Tensor and tensor.layout == torch.strided and not tensor.requires_grad
+    return plain and tensor.is_cpu and tensor.dtype in _COPIED_DTYPES and tensor.nbytes <= MOST_COPIED_BYTES
+
+
+def _pickle(tensor: torch.Tensor) -> Any:
+    """Handing over shared memory takes a connection and about a millisecond, however little it holds."""
+    return (torch.tensor, (tensor.numpy(force=True),)) if _is_small(tensor) else reduce_tensor(tensor)
 
 
 def _prepare_worker(_: int) -> None:
@@ -120,3 +135,4 @@ def _prepare_worker(_: int) -> None:
         signal.signal(number, lambda *_: None)  # SIG_IGN would be inherited by programs that the data set starts.
     die_with_parent()
     limit_threads(1)
+    ForkingPickler.register(torch.Tensor, _pickle)

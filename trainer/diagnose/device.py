@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from trainer.diagnose.finding import NOTABLE, Finding, gain_from_saving, named, only_rank, setting_fix, step_ms
 from trainer.hardware.datasheet import peaks
-from trainer.measure.efficiency import is_oddly_slow, main_dtype, mfu, tflops
+from trainer.measure.efficiency import flops_text, is_oddly_slow, main_dtype, mfu, tflops
 from trainer.measure.records import GROUPS, RankRecord, RunRecord
 
 DOMINANT = 0.4  # of all kernel time
@@ -59,7 +59,7 @@ def slow_kernel(run: RunRecord) -> Iterator[Finding]:
     name, ms, _ = rank.facts.profile["kernels"][0]
     evidence = (
         f"One kernel takes {share:.0%} of the time, {ms:,.1f} ms a step, "
-        f"and the GPU reaches only {tflops(rank.facts, rank.tally):.3g} TFLOP/s: {name}"
+        f"and the GPU reaches only {flops_text(tflops(rank.facts, rank.tally) or 0)}: {name}"
     )
     fix = "Run with profile=true to see which layer calls it, and change that layer's shape or dtype."
     overrides: list[str] = []

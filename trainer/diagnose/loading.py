@@ -41,7 +41,8 @@ def explain_wait(run: RunRecord, rank: RankRecord) -> Finding | None:
     tally, workers, share = rank.tally, rank.facts.workers, steady_share(rank)
     waits = f"{named(run, rank).capitalize()} waits {share:.0%} of the time for data"
     stalls = tally.count("stalls")
-    periodic = 0 < stalls <= tally.steps / 2.5
+    # A few stalls beside a steady wait aren't its cause.
+    periodic = 0 < stalls <= tally.steps / 2.5 and tally.counts.get("stall_seconds", math.inf) > share * tally.wall / 2
     waits += f", in a stall about every {tally.steps / stalls:.0f} steps" if periodic else ""
     if (prefetching := tally.count("prefetch_seconds") / tally.wall) > 0.8:
         evidence = (
@@ -67,13 +68,13 @@ def explain_wait(run: RunRecord, rank: RankRecord) -> Finding | None:
     if workers and (loading := tally.count("load_seconds") / tally.wall):
         # The trainer's own workers time themselves, which tells one that is blocked from one that has nothing to do.
         busy = tally.count("load_cpu_seconds") / tally.wall + queued > loading / 2
-        if busy and loading < workers / 2 and not periodic:
-            evidence = (
-                f"{waits}, though its workers are loading only {loading / workers:.0%} of theirs: "
-                "handing each batch over is the limit."
+        if loading < workers / 2 and not periodic:
+            return _handing_over(
+                rank, f"{waits}, though its workers are loading only {loading / workers:.0%} of theirs"
             )
-            fix = "More workers won't help. Put fewer separate tensors in a batch, or use larger batches."
-            return Finding("data_cpu", rank.rank, share, evidence, fix)
+    receiving = tally.count("data_cpu_seconds") / (tally.count("data_host_seconds") or math.inf)
+    if workers and receiving > 0.5 and not periodic:
+        return _handing_over(rank, f"{waits}, and is itself on the CPU for {min(1, receiving):.0%} of that wait")
     idle = tally.reading("idle_cores")
     evidence = f"{waits}. {who}"
     evidence += "" if busy else ", so the time goes to storage or the network"
@@ -85,12 +86,22 @@ def explain_wait(run: RunRecord, rank: RankRecord) -> Finding | None:
     if better <= workers or gain < WORTHWHILE_GAIN:
         if busy:
             return _without_cores(run, rank, share, evidence)
-        return Finding("data_io", rank.rank, share, evidence, "Copy the data to a local disk, or into memory.")
+        fix = "Copy the data to a local disk, or into memory."
+        if idle is not None and idle < 0.5 and not run.facts.streaming:
+            fix += " More workers would overlap the reads, but no core is free for them."
+        return Finding("data_io", rank.rank, share, evidence, fix)
     deeper = periodic and bool(workers) and run.facts.config.get("data.prefetch", 2) < 4
     overrides = [f"data.workers={better}", *["data.prefetch=4"] * deeper]
     fix, overrides = setting_fix(run, overrides, f"Give the DataLoader num_workers={better}.")
     fix += "" if busy else " More reads then overlap. A local disk would help too."
+    if not rank.facts.devices and rank.facts.threads > 1 and run.facts.config.get("speed.threads") == "auto":
+        fix += " The step then gets fewer threads, which the estimate leaves out."
     return Finding("data_cpu" if busy else "data_io", rank.rank, share, evidence, fix, False, gain, overrides)
+
+
+def _handing_over(rank: RankRecord, seen: str) -> Finding:
+    fix = "More workers won't help. Put fewer separate tensors in a batch, or use larger batches."
+    return Finding("data_cpu", rank.rank, steady_share(rank), f"{seen}: handing each batch over is the limit.", fix)
 
 
 def _best_workers(rank: RankRecord, share: float, occupied: float, computing: float, busy: bool) -> tuple[int, float]:

@@ -2,7 +2,7 @@
 
 from trainer.diagnose import device, host, loading, scaling
 from trainer.diagnose.finding import Finding, mean_share
-from trainer.measure.efficiency import mfu, tflops
+from trainer.measure.efficiency import flops_text, mfu, tflops
 from trainer.measure.records import GROUPS, RunRecord
 
 FEWEST_STEPS, FEWEST_SECONDS = 4, 0.3
@@ -57,7 +57,7 @@ def verdict(run: RunRecord, findings: list[Finding]) -> list[str]:
     if not findings:
         group = max(GROUPS, key=lambda group: mean_share(run, *GROUPS[group]))
         speed = (
-            f", at {rate:.3g} TFLOP/s a rank" + (f" ({share:.1%} of the card's peak)" if share else "") if rate else ""
+            f", at {flops_text(rate)} a rank" + (f" ({share:.1%} of the card's peak)" if share else "") if rate else ""
         )
         sentences.append(
             f"No findings. The run is bound by {group}, {mean_share(run, *GROUPS[group]):.0%} of its time{speed}."

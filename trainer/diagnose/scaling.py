@@ -67,8 +67,8 @@ def communication(run: RunRecord) -> Iterator[Finding]:
         return
     exposed, size = share * step_ms(first), first.facts.gradient_bytes
     evidence = (
-        f"Exchanging {size / 1e6:,.3g} MB of gradients leaves {exposed:,.1f} ms of each step exposed "
-        f"({size / exposed / 1e6:,.3g} GB/s over that time), "
+        f"Exchanging {_amount(size)} of gradients leaves {exposed:,.1f} ms of each step exposed "
+        f"({_amount(1e3 * size / exposed)}/s over that time), "
         f"against {step_ms(first, *GROUPS['compute']):,.1f} ms of compute."
     )
     factor = min(8, math.ceil(share / (1 - share) / NOTABLE))
@@ -85,6 +85,8 @@ def communication(run: RunRecord) -> Iterator[Finding]:
         fix += f"{'speed.compress_gradients=bf16' if facts.config else 'A bf16 communication hook'} halves the bytes. "
     if share > 1 - 1 / len(run.ranks):
         fix += "At this batch size one device would be faster."
+    elif facts.config:
+        fix += "`python -m trainer scale` shows whether fewer devices would be faster."
     saved = (share + mean_share(run, "optimizer")) * (1 - 1 / factor)
     yield Finding("communication", None, share, evidence, fix.strip(), True, gain_from_saving(saved), overrides)
 
@@ -115,6 +117,11 @@ def gpu_unused(run: RunRecord) -> Iterator[Finding]:
         evidence = f"The run uses {used} of the host's {total} GPUs. Idle: {', '.join(map(str, facts.idle_gpus))}."
         fix = f"Use them all: {_ddp_command(run, 'gpu')}" if used else "Move the model and each batch to the GPU."
         yield Finding("gpu_unused", None, len(facts.idle_gpus) / total, evidence, fix)
+
+
+def _amount(size: float) -> str:
+    unit, name = (1e9, "GB") if size >= 999.5e6 else (1e6, "MB") if size >= 999.5e3 else (1e3, "kB")
+    return f"{size / unit:.3g} {name}"
 
 
 def _ddp_command(run: RunRecord, processes: int | str) -> str:

@@ -13,6 +13,11 @@ def tflops(facts: RankFacts, tally: Tally) -> float | None:
     return flops * tally.samples / tally.wall / 1e12 if flops and tally.wall else None
 
 
+def flops_text(tflops: float) -> str:
+    scale, prefix = (1, "T") if tflops >= 1 else (1e3, "G") if tflops >= 1e-3 else (1e6, "M")
+    return f"{tflops * scale:,.{0 if tflops * scale >= 100 else 1}f} {prefix}FLOP/s"
+
+
 def mfu(facts: RankFacts, tally: Tally) -> float | None:
     """Against the data sheet's peak for the precision in use."""
     card, rate, dtype = peaks(facts.devices[0]) if facts.devices else None, tflops(facts, tally), main_dtype(facts)

@@ -48,6 +48,7 @@ class WindowBuilder:
             self._count("epoch_start_seconds", data)
         elif data > STALL_SECONDS and data > STALL_SHARE * (data + compute):
             self._count("stalls", 1)
+            self._count("stall_seconds", data)
         if notes.new_shape:
             self._count("new_shapes", 1)
             self._count("new_shape_seconds", compute)

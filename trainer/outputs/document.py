@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from trainer.config.typed import spell
 from trainer.diagnose.finding import Finding
 from trainer.diagnose.rules import diagnose
-from trainer.measure.efficiency import joules_per_sample, mfu, tflops
+from trainer.measure.efficiency import flops_text, joules_per_sample, mfu, tflops
 from trainer.measure.records import GROUPS, RankRecord, RunRecord, Tally
 from trainer.outputs.columns import DETAILS, HARDWARE, SHARES, STEP, device_rows, duration_text, present, rate_text
 
@@ -71,7 +71,7 @@ def tallies(run: RunRecord) -> list[tuple[int, Tally]]:
 
 def efficiency_text(rank: RankRecord) -> str:
     rate, share, joules = tflops(rank.facts, rank.tally), mfu(rank.facts, rank.tally), joules_per_sample(rank.tally)
-    parts = [rate and f"{rate:.3g} TFLOP/s", share and f"MFU {share:.1%}", joules and f"{joules:.3g} J per sample"]
+    parts = [rate and flops_text(rate), share and f"MFU {share:.1%}", joules and f"{joules:.3g} J per sample"]
     return ", ".join(part for part in parts if isinstance(part, str))
 
 

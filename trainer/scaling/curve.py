@@ -11,6 +11,7 @@ from trainer.scaling.what_if import WhatIf
 
 WORTH_MORE_DEVICES = 1.1
 WASTEFUL = 0.6
+STARVED = 0.2
 _REASONS = {
     "data": "waiting for data",
     "communication": "exchanging gradients",
@@ -115,7 +116,9 @@ def _recommend(points: list[Point], base: RunRecord, arguments: list[str], grows
         sentences.append(f"{largest.label} {versus}loses {100 * share:.0f} points to {_REASONS[reason]}.")
     if best.batch_size != first.batch_size:
         sentences.append(f"That is at a global batch of {best.batch_size}, which changes training results.")
-    if largest is not best and largest.finding and next(iter(largest.lost)) in ("data", "waiting"):
+    if (waits := base.ranks[0].tally.share("data")) > STARVED:
+        sentences.append(f"But {first.label} already waits {waits:.0%} of the time for data: run `tune` first.")
+    elif largest is not best and largest.finding and next(iter(largest.lost)) in ("data", "waiting"):
         sentences.append("Mend that finding and measure again: more devices may then pay.")
     elif largest.efficiency < WASTEFUL:
         sentences.append("For several experiments, launch/experiments.sh gets more done: it gives each its own device.")

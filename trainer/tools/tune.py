@@ -11,7 +11,6 @@ from trainer.commands import command_line, with_overrides
 from trainer.config import compose
 from trainer.config.schema import Config
 from trainer.config.typed import flatten
-from trainer.diagnose.rules import diagnose
 from trainer.files import write_json, write_text
 from trainer.messages import UserError
 from trainer.outputs.columns import rate_text
@@ -114,7 +113,7 @@ def _save_config(path: Path, config: Config, overrides: list[str]) -> None:
 def _print(outcome: Outcome, search: Search, arguments: list[str], processes: int, folder: Path) -> None:
     winner = outcome.winner
     assert winner.record
-    if findings := diagnose(winner.record):
+    if findings := search.remaining(winner):
         say("\nWhat remains:")
         print_findings(findings)
     if search.extras:

@@ -14,6 +14,7 @@ from trainer.config.schema import Config
 from trainer.config.typed import flatten
 from trainer.files import write_text
 from trainer.hardware.gpu import why_gpus_are_unusable
+from trainer.hardware.launch import attempt_folder
 from trainer.measure.records import RunFacts
 from trainer.messages import UserError, notice
 from trainer.monitor import Monitor
@@ -61,6 +62,8 @@ def train(config: Config, recipe_class: type[Recipe], overrides: Sequence[str] =
         loop.monitor.close("stopped" if signal else "finished")
         if signal and not job.plan.limits.by_clock:
             notice(f"Saved at step {loop.state.progress.step}. To go on, run the same command with run.dir={folder}")
+            if attempt_folder():
+                notice("A traceback below is torchrun's own report of the signal, and no failure.")
         return 128 + signal if signal else 0
 
 

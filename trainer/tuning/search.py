@@ -1,10 +1,13 @@
 """Climbs from the user's settings one change at a time, and then confirms where it got to."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from trainer.commands import with_overrides
 from trainer.config.typed import spell
+from trainer.diagnose.finding import Finding
+from trainer.diagnose.rules import diagnose
 from trainer.trials.runner import Runner, Trial
 from trainer.tuning import noise
 from trainer.tuning.candidates import (
@@ -79,6 +82,17 @@ class Search:
                 self.extras.append(
                     (candidate, self._run(f"{' '.join(candidate.overrides)} (changes results)", overrides))
                 )
+
+    def remaining(self, winner: Trial) -> list[Finding]:
+        """Its findings, without the promise of a fix that was tried."""
+        assert winner.record
+        tried = [set(trial.overrides) for trial in self._runner.trials if trial.record]
+        return [
+            replace(finding, fix=f"{' '.join(finding.overrides)} was tried, and gave no gain.", expected_gain=None)
+            if finding.overrides and set(with_overrides(winner.overrides, finding.overrides)) in tried
+            else finding
+            for finding in diagnose(winner.record)
+        ]
 
     def _next(self) -> Candidate | None:
         assert self.best and self.best.record
