@@ -34,12 +34,14 @@ CPU_CASES: list[Case] = [
 ]
 
 
-def measure(job: str, bad: str, best: str | None, options: list[str]) -> list[object]:
+def measure(job: str, bad: str, best: str | None, options: list[str], repeats: int) -> list[object]:
     timed = [*job.split(), *options]
     tuned, share = run_tool("tune", [*timed, *bad.split()]), ""
     if best is not None:
         found = [trial["samples_per_second"] for trial in tuned["trials"] if trial["overrides"] == tuned["overrides"]]
-        known = [run_trainer([*timed, *best.split()], cwd=HERE, forked=True)["samples_per_second"] for _ in range(2)]
+        known = [
+            run_trainer([*timed, *best.split()], cwd=HERE, forked=True)["samples_per_second"] for _ in range(repeats)
+        ]
         # Without the run that won the search, which may have been lucky.
         share = f"{statistics.median(filter(None, found[1:] or found)) / statistics.median(known):.0%}"
     gain = f"{tuned['speedup']:.2f}" if tuned["overrides"] else "no gain"
@@ -52,6 +54,7 @@ def main() -> None:
     parser.add_argument("photos", type=Path, nargs="?", help="class folders of JPEGs; needed with a GPU")
     parser.add_argument("--seconds", type=float, default=4, help="of each trial")
     parser.add_argument("--budget", type=float, default=300, help="seconds for each search")
+    parser.add_argument("--repeats", type=int, default=2, help="of the best known settings")
     parser.add_argument("--only", default="", metavar="RECIPE")
     given = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
@@ -59,7 +62,9 @@ def main() -> None:
         cases = gpu_cases(given.photos or parser.error("give PHOTOS"), Path(folder)) if on_gpu else CPU_CASES
         titles = ["job", "start", "found", "speed-up", "of the best known", "time"]
         options = [f"trial.seconds={given.seconds}", f"tune.budget_seconds={given.budget}"]
-        print_markdown(titles, (measure(*case, options) for case in cases if f"recipe={given.only}" in case[0]))
+        print_markdown(
+            titles, (measure(*case, options, given.repeats) for case in cases if f"recipe={given.only}" in case[0])
+        )
     print(hardware())
 
 
