@@ -41,6 +41,8 @@ def with_trainer(root: Path, seconds: float, *overrides: str, forked: bool = Tru
     rate = summary["samples_per_second"]
     if "data.cache=true" in overrides:  # The first epoch fills the cache.
         later = [point for point in summary["record"].history if point["step"] > 1.2 * FILES / peers.BATCH]
+        if not later:
+            raise RuntimeError("The run ended within its first epoch. Raise --seconds.")
         rate = statistics.harmonic_mean([point["samples_per_second"] for point in later])
     return rate, None if forked else summary["seconds_to_full_speed"]
 

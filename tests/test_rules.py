@@ -119,3 +119,5 @@ def test_a_steady_wait_for_the_hand_over_isnt_blamed_on_storage(counts):
     counts |= {"data_host_seconds": 13, "load_cpu_seconds": 20, "stalls": 9, "stall_seconds": 0.3}
     (finding,) = diagnose(run(rank(0, {"data": 0.13}, {"worker_cores": 0.3}, counts)))
     assert (finding.cause, finding.overrides) == ("data_cpu", []) and "handing each batch" in finding.evidence
+    (images,) = diagnose(run(rank(0, {"data": 0.13}, {"worker_cores": 0.3}, counts), images=True))
+    assert "separate tensors" in finding.fix and "One thread" in images.fix

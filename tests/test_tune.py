@@ -78,6 +78,12 @@ def test_several_bad_settings_are_mended_at_once_and_within_the_budget():
     assert len(gpu.trials) == 6
 
 
+def test_a_start_that_takes_most_of_the_budget_still_leaves_one_try():
+    start = "data.workers=0 data.decode=cpu"
+    assert judge(MadeUpGpu(start, loader_bound, seconds=39).tune()).speedup > 20
+    assert "Only your settings were measured" in judge(MadeUpGpu(start, loader_bound, seconds=19).tune()).text
+
+
 def test_a_default_that_is_wrong_is_turned_over():
     outcome = judge(MadeUpGpu("", lambda settings: 900 if settings["channels_last"] else 1200).tune())
     assert outcome.winner.overrides == ["speed.channels_last=false"]
@@ -134,7 +140,7 @@ def test_what_changes_results_is_tried_only_on_request_and_kept_apart():
 
 def test_tune_follows_a_finding_and_saves_a_config_that_one_argument_applies():
     job = "recipe=unruly train.batch_size=20 train.epochs=1 recipe.load_seconds=0.002 recipe.step_seconds=0.01"
-    arguments = [*job.split(), "data.workers=0", "trial.seconds=1.5", "tune.budget_seconds=35", "run.dir=tuned"]
+    arguments = [*job.split(), "data.workers=0", "trial.seconds=1.5", "tune.budget_seconds=16", "run.dir=tuned"]
     output = command(["tune", *arguments]).output
     tuned = json.loads(Path("tuned/tune.json").read_text())
     assert "the fix for data_io" in tuned["trials"][1]["label"]

@@ -70,11 +70,11 @@ def explain_wait(run: RunRecord, rank: RankRecord) -> Finding | None:
         busy = tally.count("load_cpu_seconds") / tally.wall + queued > loading / 2
         if loading < workers / 2 and not periodic:
             return _handing_over(
-                rank, f"{waits}, though its workers are loading only {loading / workers:.0%} of theirs"
+                run, rank, f"{waits}, though its workers are loading only {loading / workers:.0%} of theirs"
             )
     receiving = tally.count("data_cpu_seconds") / (tally.count("data_host_seconds") or math.inf)
     if workers and receiving > 0.5 and not periodic:
-        return _handing_over(rank, f"{waits}, and is itself on the CPU for {min(1, receiving):.0%} of that wait")
+        return _handing_over(run, rank, f"{waits}, and is itself on the CPU for {min(1, receiving):.0%} of that wait")
     idle = tally.reading("idle_cores")
     evidence = f"{waits}. {who}"
     evidence += "" if busy else ", so the time goes to storage or the network"
@@ -99,8 +99,10 @@ def explain_wait(run: RunRecord, rank: RankRecord) -> Finding | None:
     return Finding("data_cpu" if busy else "data_io", rank.rank, share, evidence, fix, False, gain, overrides)
 
 
-def _handing_over(rank: RankRecord, seen: str) -> Finding:
+def _handing_over(run: RunRecord, rank: RankRecord, seen: str) -> Finding:
     fix = "More workers won't help. Put fewer separate tensors in a batch, or use larger batches."
+    if run.facts.images and rank.facts.devices:  # Such a batch is one tensor already.
+        fix = "More workers won't help. One thread takes in every batch for the GPU: it needs a faster or quieter core."
     return Finding("data_cpu", rank.rank, steady_share(rank), f"{seen}: handing each batch over is the limit.", fix)
 
 

@@ -65,6 +65,8 @@ def judge(search: Search) -> Outcome:
     assert start and best
     if not start.record:
         return Outcome(best, None, f"Your settings don't run. These do, at {rate_text(best.rate)} samples/s.")
+    if best is start and not (search.exhausted or search.has_compared):
+        return Outcome(start, 1.0, f"Only your settings were measured, at {rate_text(start.rate)} samples/s.")
     if best is start:
         return Outcome(start, 1.0, f"There is no gain: nothing that was tried beats {rate_text(start.rate)} samples/s.")
     if search.crash:

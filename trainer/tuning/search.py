@@ -42,6 +42,10 @@ class Search:
     def is_confirmed(self) -> bool:
         return noise.is_real_gain([start for start, _ in self.pairs], [best for _, best in self.pairs])
 
+    @property
+    def has_compared(self) -> bool:
+        return sum(trial.record is not None for trial in self._runner.trials) > 1
+
     def climb(self, spare_trials: int) -> None:
         self.start = self._run("your settings", [])
         self.best = self.start if self.start.record else None
@@ -53,8 +57,10 @@ class Search:
             if (chosen := self._next()) is None:
                 self.exhausted = True
                 return
-            kept_back = CONFIRMING_TRIALS + spare_trials if len(self._runner.trials) > 1 else 0
-            if not self._runner.has_time_for(1 + kept_back):
+            # The start is no measure of the next trial: it is badly set, and it paid for a cold compile.
+            only_start = len(self._runner.trials) == 1
+            kept_back = 0 if only_start else CONFIRMING_TRIALS + spare_trials
+            if not self._runner.has_time_for(0 if only_start else 1 + kept_back):
                 return
             self._try(chosen, kept_back)
 
