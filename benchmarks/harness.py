@@ -83,19 +83,17 @@ class Stopwatch:
     """Times `steps` steps after `skip`, which must cover the warm-up and whatever the loader read ahead during it."""
 
     def __init__(self, skip: int, steps: int, batch_size: int) -> None:
-        self.total, self.rate, self.warmup_seconds = skip + steps, 0.0, 0.0
+        self.total, self.rate = skip + steps, 0.0
         self._skip, self._samples, self._done = skip, steps * batch_size, 0
         self._start = time.perf_counter()
 
     def tick(self) -> bool:
         """Call after each step. True once the measurement is complete."""
         self._done += 1
-        if self._done in (1, self._skip, self.total):
+        if self._done in (self._skip, self.total):
             if torch.cuda.is_available():
                 torch.cuda.synchronize()
             now = time.perf_counter()
-            if self._done == 1:
-                self.warmup_seconds = now - self._start
             self.rate, self._start = self._samples / (now - self._start), now
         return self._done >= self.total
 

@@ -23,9 +23,10 @@ def state(step, value=1.0):
     return {"format": 1, "step": step, "model": {"weight": torch.full((9999,), value)}}
 
 
-def test_random_kills_change_no_bit(workdir):
-    kills = random.Random(2).sample([kill for kill in KINDS if kill.signal == signal.SIGKILL], 2)
-    assert list(chaos(workdir, 2, [kills], seed=0)) == [True]
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_random_kills_change_no_bit(ranks, workdir):
+    kills = random.Random(ranks).sample([kill for kill in KINDS if kill.signal == signal.SIGKILL], 2)
+    assert list(chaos(workdir, ranks, [kills], seed=0)) == [True]
 
 
 def test_a_signal_to_every_process_during_validation_saves_and_leaves_none(workdir):

@@ -127,7 +127,8 @@ def test_every_device_count_and_strategy_is_planned():
     def labels(gpus, *overrides):
         return [setup.label for setup in plan_setups(load(["recipe=toy", *overrides])[0], gpus)]
 
-    assert labels(6)[2:] == [f"{strategy} x {n}, batch 64" for n in (2, 4, 6) for strategy in ("ddp", "dp")]
+    several = [f"{strategy} x {n}, batch 64" for n in (2, 4, 6) for strategy in ("ddp", "dp")]
+    assert labels(6) == ["single x 1, batch 64", "ddp x 1, batch 64", *several]
     assert labels(0, "scale.batch=both") == ["single x 1, batch 64", "ddp x 2, batch 64", "ddp x 2, batch 128"]
     assert labels(1, "train.batch_per_device=8") == ["single x 1, batch 8", "ddp x 1, batch 8"]
     with pytest.raises(UserError, match="needs more than this host's 2 GPU"):

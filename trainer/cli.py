@@ -63,7 +63,9 @@ def _train_command(arguments: Sequence[str]) -> int:
     first = read_launch().rank == 0
 
     if given.multirun:
-        return int(resolve_name("trainer.tools.sweeps:in_turn")(given.config, given.overrides))
+        from trainer.tools.sweeps import in_turn
+
+        return in_turn(given.config, given.overrides)
     if given.help:
         named = given.config or any(override.startswith("recipe=") for override in given.overrides)
         if first:

@@ -230,7 +230,7 @@ class Monitor:
             # On a step of a millisecond the hooks that split compute would cost more than the split is worth.
             self._opening = "unsplit" if self.timeline.light else "forward"
             self._phase_hooks.split(not self.timeline.light)
-        warmup = self.step < self._warm_from
+        warmup = self.is_warming_up
         if self.step <= self._warm_from or new_shape or self.step % 64 == 0:
             refresh_switches(self.facts)
         self.step += 1

@@ -129,7 +129,8 @@ def _recommend(points: list[Point], base: RunRecord, arguments: list[str], grows
 def _command(point: Point, first: Point, arguments: list[str], grows: bool) -> str:
     arguments = without(arguments, "strategy=", "devices=", "trial.")
     if point.world_size > first.world_size and (point.batch != "global" or grows):
-        arguments = [*without(arguments, "train.batch_"), *batch_overrides("global", point.batch_size)[: 1 + grows]]
+        fixed, other_unset = batch_overrides("global", point.batch_size)
+        arguments = [*without(arguments, "train.batch_"), fixed, *([other_unset] if grows else [])]
     if point.strategy == "dp":
         arguments += placement_overrides("dp", point.world_size)
     return command_line(arguments, point.world_size // point.nodes if point.strategy == "ddp" else 1, point.nodes)

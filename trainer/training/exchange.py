@@ -6,7 +6,6 @@ from time import perf_counter
 
 import torch
 import torch.distributed as dist
-from torch import nn
 
 from trainer.training.objective import AUTOCAST_DTYPES
 from trainer.training.strategies import Distributed, Single
@@ -57,7 +56,7 @@ class OneExchange(Single):
 
 
 def exchange_obstacle(ddp: Distributed) -> str | None:
-    if any(isinstance(module, nn.SyncBatchNorm) for module in ddp.objective.modules()):
+    if ddp.syncs_batchnorm:
         return "SyncBatchNorm talks to other ranks within the step"
     if ddp.finds_unused:
         return "DDP has to look for unused parameters"

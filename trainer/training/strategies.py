@@ -102,8 +102,12 @@ class Distributed(Single):
             self._ddp = self._wrap(self._average_gradients())
             self._monitor.time_exchange(self._ddp)
 
+    @property
+    def syncs_batchnorm(self) -> bool:
+        return any(isinstance(module, nn.SyncBatchNorm) for module in self.objective.modules())
+
     def can_retry(self, in_last_backward: bool) -> bool:
-        if any(isinstance(module, nn.SyncBatchNorm) for module in self.objective.modules()):
+        if self.syncs_batchnorm:
             return False
         if self._ddp:
             self._ddp.require_forward_param_sync = False  # This step's buffer broadcast has happened.
