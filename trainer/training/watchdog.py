@@ -24,6 +24,7 @@ from trainer.training.stalls import Frame, Heartbeat
 LOOKS = 20  # at the other ranks, within watchdog.seconds
 WARNING_PART, EARLIEST_WARNING = 0.2, 10.0
 FAILURE_GRACE_SECONDS = 5.0
+_HIDDEN = ("torch/nn/modules/module.py", "trainer/cli.py", "trainer/__main__.py")
 _COMPILERS = ("convert_frame.py", "compile_fx.py", "async_compile.py", "triton/compiler/", "cpp_extension.py")
 
 
@@ -145,12 +146,12 @@ class Watchdog:
 
 
 def _stacks() -> dict[int, list[Frame]]:
-    """Each thread's, without nn.Module's own frames, which would crowd out the model's."""
+    """Each thread's, without nn.Module's and the command line's frames, which would crowd out the model's."""
     return {
         thread: [
             (frame.f_code.co_filename, line, frame.f_code.co_name)
             for frame, line in reversed(list(traceback.walk_stack(innermost)))
-            if not frame.f_code.co_filename.endswith("torch/nn/modules/module.py")
+            if not frame.f_code.co_filename.endswith(_HIDDEN)
         ]
         for thread, innermost in sys._current_frames().items()
     }
