@@ -121,3 +121,10 @@ def test_a_steady_wait_for_the_hand_over_isnt_blamed_on_storage(counts):
     assert (finding.cause, finding.overrides) == ("data_cpu", []) and "handing each batch" in finding.evidence
     (images,) = diagnose(run(rank(0, {"data": 0.13}, {"worker_cores": 0.3}, counts), images=True))
     assert "separate tensors" in finding.fix and "One thread" in images.fix
+
+
+def test_a_loader_that_sleeps_gets_workers_also_on_a_busy_host():
+    readings = {"idle_cores": 0.0, "process_cores": 0.1, "worker_cores": 0.0}
+    counts = {"data_host_seconds": 70, "data_cpu_seconds": 3}
+    (finding,) = diagnose(run(rank(0, {"data": 0.7}, readings, counts, workers=0, devices=[], cores=2)))
+    assert (finding.cause, finding.overrides) == ("data_io", ["data.workers=3"])

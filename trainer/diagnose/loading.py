@@ -117,7 +117,9 @@ def _best_workers(rank: RankRecord, share: float, occupied: float, computing: fl
     cores = facts.cores / facts.local_ranks
     if (idle := tally.reading("idle_cores")) is not None and process is not None:
         # Cores that other programs keep busy aren't ours to plan with.
-        cores = min(cores, process + (tally.reading("worker_cores") or 0.0) + idle / facts.local_ranks)
+        free = process + (tally.reading("worker_cores") or 0.0) + idle / facts.local_ranks
+        # But a job that mostly sleeps on its reads would still be given one.
+        cores = min(cores, free if busy else max(free, 1.0))
     fastest = max(training, (computing + max(0.0, training_cpu)) / max(cores, 0.1))
     workers = min(
         math.ceil(1.25 * occupied / fastest),
