@@ -1,10 +1,8 @@
 """Any torchvision classifier on a folder of images."""
 
 from functools import cached_property, partial
-from pathlib import Path
 from typing import Any
 
-import torch
 import torchvision
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
@@ -13,6 +11,7 @@ from trainer import Recipe, UserError, notice, suggest
 from trainer.images import CenterCrop, ImageFiles, ImageFolder, RandomResizedCrop, find_classes
 from trainer.recipes.demo_data import demo_photos
 from trainer.recipes.mixing import mix
+from trainer.recipes.pretrained import load_matching, read_weights
 
 
 class ImageClassification(Recipe):
@@ -87,32 +86,3 @@ class ImageClassification(Recipe):
 
     def metadata(self) -> dict[str, Any]:
         return {"classes": self.files[0].classes}
-
-
-def read_weights(arch: str, source: str) -> dict[str, Tensor]:
-    published = torchvision.models.get_model_weights(arch)
-    names = ["DEFAULT", *published.__members__]
-    path = Path(source).expanduser()
-    if source not in names and not path.is_file():
-        raise UserError(f"recipe.weights={source} is neither a file nor one of {', '.join(dict.fromkeys(names))}.")
-    try:
-        state = published[source].get_state_dict() if source in names else torch.load(path, "cpu", weights_only=True)
-        state = state.get("model", state.get("state_dict", state))
-        return {name.removeprefix("module."): tensor for name, tensor in state.items()}
-    except Exception as error:
-        reason = str(error).partition("\n")[0][:150]
-        raise UserError(
-            f"Can't load recipe.weights={source} ({reason}). Give the path of a saved state dict."
-        ) from None
-
-
-def load_matching(model: nn.Module, weights: dict[str, Tensor], source: str) -> None:
-    """Load everything but a last layer that was made for another number of classes."""
-    own = model.state_dict()
-    head = list(own)[-1].rpartition(".")[0] + "."
-    unfit = [name for name in own if name not in weights or weights[name].shape != own[name].shape]
-    if wrong := [name for name in unfit if not name.startswith(head) and not name.endswith("num_batches_tracked")]:
-        raise UserError(f"recipe.weights={source} doesn't fit this model, starting at {wrong[0]}. Check recipe.arch.")
-    if any(name.startswith(head) for name in unfit):
-        notice(f"{source} has another number of classes, so the last layer ({head[:-1]}) starts afresh.")
-    model.load_state_dict({name: weights[name] for name in own if name not in unfit}, strict=False)

@@ -3,7 +3,6 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import torch
 import torchvision
 from hypothesis import given
 from hypothesis import strategies as st
@@ -53,17 +52,6 @@ def test_the_classifier_learns_and_loads_into_a_bare_torchvision_model():
     best = run.checkpoint("best")
     assert best["metrics"]["accuracy"] == 1 and best["metadata"]["classes"] == ["ant", "bee"]
     torchvision.models.resnet18(num_classes=2).load_state_dict(best["model"])
-
-
-def test_local_weights_are_loaded_under_a_new_head():
-    class_tree("photos")
-    weights = torchvision.models.resnet18(num_classes=7).state_dict()
-    torch.save(weights, "start.pt")
-    run = train(f"{SMALL} train.max_steps=1 optim.lr=0 recipe.weights=start.pt")
-    assert run.checkpoint()["model"]["conv1.weight"].equal(weights["conv1.weight"]) and "starts afresh" in run.output
-    assert (
-        "doesn't fit" in train(f"{SMALL} recipe.arch=resnet34 recipe.weights=start.pt", folder="b", check=False).error()
-    )
 
 
 def test_the_demo_says_what_it_is():
