@@ -54,8 +54,10 @@ class Job:
         # Step 14's is the first checkpoint past the first epoch.
         wait_for(lambda: self._doing.exists() and len(list(self._folder.glob("checkpoints/step-*"))) >= 2)
         victims = ranks = psutil.Process(agent.pid).children()
-        if kill.target != "rank":
-            victims = [w for rank in ranks for w in rank.children()] if kill.target == "worker" else [ranks[0].parent()]  # type: ignore[list-item]
+        if kill.target == "worker":
+            victims = [child for rank in ranks for child in rank.children() if child.cmdline() == rank.cmdline()]
+        elif kill.target == "torchrun":
+            victims = [psutil.Process(agent.pid)]
         victim = chance.choice(victims)
         time.sleep(chance.uniform(0, LONGEST_WAIT))
         wait_for(lambda: self._is_in(kill.moment), 20, pause=0.0002)

@@ -47,6 +47,7 @@ def _published(arch: str, name: str) -> dict[str, Tensor]:
 
 
 def _saved(path: Path) -> dict[str, Tensor]:
+    state: object
     if path.suffix.lower() == ".safetensors":
         from safetensors.torch import load_file
 

@@ -1,11 +1,18 @@
 """Hangs and failures, each told once and with its cause."""
 
+import os
+import signal
+import time
+from pathlib import Path
+
+import psutil
 import pytest
 
-from benchmarks.starting import marked_processes, wait_for
+from benchmarks.starting import Forked, marked_processes, wait_for
 from tests.running import train
 from trainer import failures
 from trainer.training.stalls import Heartbeat, culprits, describe, idle_seconds
+from trainer.training.watchdog import FAILURE_GRACE_SECONDS
 
 UNRULY = "recipe=unruly train.batch_size=20 train.epochs=20 watchdog.seconds=2"
 
@@ -51,6 +58,27 @@ def test_a_frozen_first_rank_is_named_and_removed(workdir):
     error = train(f"{UNRULY} recipe.fault=freeze", 2, workdir / "run", check=False).error()
     assert "Rank 0 on " in error and "doesn't answer" in error
     wait_for(lambda: not marked_processes(str(workdir)), 5)
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_job_whose_ranks_all_hold_the_gil_is_ended(ranks, workdir):
+    # The steps are slow so that the watchdog sees the first one end, and with it the longer limit.
+    run = train(f"{UNRULY} recipe.fault=hold_the_gil recipe.rank=null recipe.step_seconds=0.1", ranks, check=False)
+    assert run.code and run.output.count("error: ") == 1 and "a call must hold the GIL" in run.output
+    assert run.output.count("in hold_the_gil") == 1
+
+
+def test_a_suspended_job_goes_on_and_leaves_no_process():
+    arguments = [*UNRULY.split(), "recipe.fault=freeze", "recipe.step_seconds=0.1", "train.max_steps=12", "run.dir=run"]
+    job = Forked(arguments, "log", {}, Path.cwd())
+    try:
+        wait_for(lambda: psutil.Process(job.pid).status() == psutil.STATUS_STOPPED)
+        (sentinel,) = psutil.Process(job.pid).children()
+        time.sleep(2 + FAILURE_GRACE_SECONDS + 2)
+        os.kill(job.pid, signal.SIGCONT)
+        assert job.wait(60) == 0 and "most recent call" not in Path("log").read_text() and not sentinel.is_running()
+    finally:
+        job.send_signal(signal.SIGKILL)
 
 
 def test_a_long_compile_and_a_long_validation_are_no_hang():

@@ -6,6 +6,7 @@ import sys
 import time
 import traceback
 from contextlib import suppress
+from pathlib import Path
 
 import psutil
 import torch
@@ -64,12 +65,17 @@ def report(error: BaseException) -> int:
     return 2 if isinstance(error, UserError) else 1
 
 
+def spoken_mark() -> Path | None:
+    """The file that exists once a failure has been reported on this node."""
+    folder = attempt_folder()
+    return folder / "failed" if folder else None
+
+
 def first_to_speak() -> bool:
     """True for one rank of each node. The others pause, since torchrun ends all ranks as soon as one exits."""
-    folder = attempt_folder()
     try:
-        if folder:
-            (folder / "failed").touch(exist_ok=False)
+        if mark := spoken_mark():
+            mark.touch(exist_ok=False)
     except FileExistsError:
         time.sleep(1)
         return False

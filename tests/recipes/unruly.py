@@ -1,5 +1,6 @@
 """The toy recipe, with ways to hang, crash and dawdle."""
 
+import ctypes
 import os
 import signal
 import time
@@ -28,7 +29,7 @@ class Loading(torch.utils.data.Subset):
 
 class Unruly(Toy):
     fault: str = ""
-    rank: int = 0
+    rank: int | None = 0  # None for all of them
     at: int = 8
     only_with_workers: bool = False
     step_seconds: float = 0.0
@@ -48,7 +49,7 @@ class Unruly(Toy):
         self.calls += model.training
         time.sleep(self.step_seconds)
         spared = self.only_with_workers and not self.config.data.workers
-        if self.rank == RANK and self.calls == self.at and self.fault and model.training and not spared:
+        if self.rank in (RANK, None) and self.calls == self.at and self.fault and model.training and not spared:
             getattr(self, self.fault)()
         return super().loss(model, batch)
 
@@ -61,6 +62,10 @@ class Unruly(Toy):
 
     def hang(self):
         take_forever()
+
+    def hold_the_gil(self):
+        while True:
+            ctypes.PyDLL(None).sleep(1000)
 
     def freeze(self):
         os.kill(os.getpid(), signal.SIGSTOP)

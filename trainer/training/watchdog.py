@@ -1,6 +1,5 @@
 """A thread in each rank that ends a job that hangs, or one of which a rank has failed."""
 
-import faulthandler
 import os
 import signal
 import socket
@@ -19,6 +18,7 @@ from trainer.messages import UserError
 from trainer.monitor import Monitor
 from trainer.training import stalls
 from trainer.training.heartbeats import SILENT_ROUNDS, Heartbeats
+from trainer.training.sentinel import Sentinel
 from trainer.training.stalls import Frame, Heartbeat
 
 LOOKS = 20  # at the other ranks, within watchdog.seconds
@@ -33,6 +33,7 @@ class Watchdog:
         self._config, self._launch, self._training_thread = config, launch, threading.get_ident()
         self._monitor: Monitor | None = None
         self._heartbeats: Heartbeats | None = None
+        self._sentinel: Sentinel | None = None
         self._look_seconds = max(0.1, (config.seconds or 600) / LOOKS)
         self._tick = min(1.0, self._look_seconds)
         self._beat, self._idle, self._position, self._beaten_at, self._warned = 0, 0.0, 0.0, 0.0, False
@@ -54,13 +55,17 @@ class Watchdog:
         self._beaten_at = time.perf_counter()
 
     def __enter__(self) -> Self:
+        if self._config.seconds:
+            self._sentinel = Sentinel(self._tick, failures.spoken_mark())
+            self._reassure_sentinel(self._heartbeat())
         self._thread.start()
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         self._closing.set()
         self._thread.join()
-        faulthandler.cancel_dump_traceback_later()
+        if self._sentinel:
+            self._sentinel.close()
         if self._heartbeats is None:
             return
         own = None
@@ -82,10 +87,19 @@ class Watchdog:
                 if heartbeats.failure and not self._closing.wait(FAILURE_GRACE_SECONDS):
                     self._end(heartbeats.failure)
             if self._config.seconds:
-                # If a call holds the GIL, this thread stops too, and only faulthandler's can still show the stack.
-                faulthandler.dump_traceback_later(self._limit([own]) + self._look_seconds, file=2)
+                self._reassure_sentinel(own)
                 if own.idle and others is not None:
                     self._judge(sorted([own, *others], key=lambda rank: rank.rank))
+
+    def _reassure_sentinel(self, own: Heartbeat) -> None:
+        """If a call holds the GIL, this thread stops too. Ranks that can still speak get to do so first."""
+        assert self._sentinel
+        limit = self._limit([own])
+        story = f"no Python has run in rank {own.rank} on {own.host} for {limit:g} s, so a call must hold the GIL."
+        text = _error_text(
+            f"the job hangs: {story} Its stacks are above, the training thread's last.\n{self._cure(limit)}"
+        )
+        self._sentinel.allow(limit + FAILURE_GRACE_SECONDS, text)
 
     def _heartbeat(self) -> Heartbeat:
         monitor = self._monitor
@@ -123,21 +137,27 @@ class Watchdog:
         if not is_over and (self._warned or idle < max(EARLIEST_WARNING, WARNING_PART * limit)):
             return
         story = f"no rank has moved for {idle:.0f} s. {stalls.describe(ranks, self._launch.world_size)}"
-        key = "watchdog.slow_seconds" if limit > (self._config.seconds or 0) else "watchdog.seconds"
         if is_over:
             frozen = [rank.pid for rank in ranks if rank.silent and rank.host == socket.gethostname()]
-            cure = f"If it is only slow, raise {key}. With the same run.dir it goes on from the last checkpoint."
-            self._end(f"the job hangs: {story}\n{cure}", frozen)
+            self._end(f"the job hangs: {story}\n{self._cure(limit)}", frozen)
         self._warned = True
         if self._launch.rank == min(rank.rank for rank in ranks if not rank.silent):
-            _write(f"warning: {story}\nThe job is ended after {limit:g} s ({key}).")
+            _write(f"warning: {story}\nThe job is ended after {limit:g} s ({self._key(limit)}).")
 
     def _limit(self, ranks: list[Heartbeat]) -> float:
         return max(self._config.seconds or 0, self._config.slow_seconds * any(rank.patient for rank in ranks))
 
+    def _key(self, limit: float) -> str:
+        return "watchdog.slow_seconds" if limit > (self._config.seconds or 0) else "watchdog.seconds"
+
+    def _cure(self, limit: float) -> str:
+        return (
+            f"If it is only slow, raise {self._key(limit)}. With the same run.dir it goes on from the last checkpoint."
+        )
+
     def _end(self, message: str, frozen: list[int] | None = None) -> None:
         if failures.first_to_speak():
-            _write(("\x1b[?25h\n" if os.isatty(2) else "") + f"error: {message}")  # The live display hid the cursor.
+            _write(_error_text(message))
         for pid in frozen or ():
             # torchrun would wait half a minute for it. Containers can share a host name, hence the check.
             if failures.is_sibling(pid):
@@ -155,6 +175,10 @@ def _stacks() -> dict[int, list[Frame]]:
         ]
         for thread, innermost in sys._current_frames().items()
     }
+
+
+def _error_text(message: str) -> str:
+    return ("\x1b[?25h\n" if os.isatty(2) else "") + f"error: {message}"  # The live display hid the cursor.
 
 
 def _write(text: str) -> None:
