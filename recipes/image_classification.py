@@ -3,6 +3,7 @@
 from functools import cached_property, partial
 from typing import Any
 
+import torch
 import torchvision
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
@@ -60,10 +61,19 @@ class ImageClassification(Recipe):
             options["image_size"] = self.image_size
         if self.arch in ("googlenet", "inception_v3"):
             options |= {"aux_logits": False, "init_weights": True}
-        model: nn.Module = torchvision.models.get_model(self.arch, **options)
+        try:
+            model: nn.Module = torchvision.models.get_model(self.arch, **options)
+            if self.image_size != ImageClassification.image_size:  # Every architecture takes the default.
+                with torch.no_grad():
+                    model.eval()(torch.zeros(1, 3, self.image_size, self.image_size))
+        except (RuntimeError, AssertionError) as error:
+            raise UserError(
+                f"{self.arch} can't take recipe.image_size={self.image_size}. Use 224, or another size that it fits. "
+                f"torch says: {error}"
+            ) from None
         if self.weights:
             load_matching(model, read_weights(self.arch, self.weights), self.weights)
-        return model
+        return model.train()
 
     def loss(self, model: nn.Module, batch: list[Tensor]) -> Tensor:
         images, labels = batch

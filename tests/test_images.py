@@ -54,6 +54,13 @@ def test_the_classifier_learns_and_loads_into_a_bare_torchvision_model():
     torchvision.models.resnet18(num_classes=2).load_state_dict(best["model"])
 
 
+@pytest.mark.parametrize(("arch", "size"), [("alexnet", 32), ("vit_b_32", 100), ("maxvit_t", 64)])
+def test_a_size_that_the_architecture_cannot_take_is_named(arch, size):
+    class_tree("photos")
+    error = train(f"{SMALL} recipe.arch={arch} recipe.image_size={size}", check=False).error()
+    assert error.startswith(f"{arch} can't take recipe.image_size={size}. Use 224")
+
+
 def test_the_demo_says_what_it_is():
     run = train("recipe=resnet18 recipe.image_size=32 train.max_steps=2")
     assert "DEMO" in run.output and "data.path=FOLDER" in run.output and run.summary["steps"] == 2
