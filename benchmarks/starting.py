@@ -10,6 +10,8 @@ from pathlib import Path
 
 import psutil
 
+from trainer.trials.runner import ENTRY_POINT
+
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
 _server = multiprocessing.get_context("forkserver")
 _server.set_forkserver_preload(["trainer.cli", "torchvision", "torch.distributed.run", __name__])
@@ -19,9 +21,18 @@ class Forked:
     """One rank, or torchrun for several, from a server that has torch imported already. It answers like a Popen."""
 
     def __init__(
-        self, arguments: Sequence[str], log: str | Path, env: Mapping[str, str], cwd: str | Path, ranks: int = 1
+        self,
+        arguments: Sequence[str],
+        log: str | Path,
+        env: Mapping[str, str],
+        cwd: str | Path,
+        ranks: int = 1,
+        fork_ranks: bool = False,
     ) -> None:
-        self._process = _server.Process(target=_main, args=(arguments, log, {**os.environ, **env}, cwd, ranks))
+        """With `fork_ranks` torchrun forks them in turn, which saves their imports too. They can't then use a GPU."""
+        program = ["--start-method=fork", "--run-path", str(ENTRY_POINT)] if fork_ranks else ["-m", "trainer"]
+        launcher = ["--standalone", f"--nproc-per-node={ranks}", *program] if ranks > 1 else []
+        self._process = _server.Process(target=_main, args=(launcher, arguments, log, {**os.environ, **env}, cwd))
         self._process.start()
         self.pid = self._process.pid
 
@@ -60,7 +71,7 @@ def marked_processes(mark: str) -> list[psutil.Process]:
     return [p for p in found if mark in " ".join(p.info["cmdline"] or ()) and p.info["status"] != psutil.STATUS_ZOMBIE]
 
 
-def _main(arguments: Sequence[str], log: str | Path, env: dict[str, str], cwd: str | Path, ranks: int) -> None:
+def _main(launcher: list[str], arguments: Sequence[str], log: str | Path, env: dict[str, str], cwd: str | Path) -> None:
     import faulthandler
 
     import torch.distributed.run
@@ -74,6 +85,4 @@ def _main(arguments: Sequence[str], log: str | Path, env: dict[str, str], cwd: s
         os.dup2(output.fileno(), 1)
         os.dup2(output.fileno(), 2)
     faulthandler.enable()
-    sys.exit(
-        main(arguments) if ranks == 1 else torch.distributed.run.main([*torchrun(ranks)[len(TORCHRUN) :], *arguments])
-    )
+    sys.exit(torch.distributed.run.main([*launcher, *arguments]) if launcher else main(arguments))

@@ -1,6 +1,7 @@
 """Starts the trainer: several ranks through torchrun, and one rank from a server that has torch imported already."""
 
 import json
+import os
 import signal
 import socket
 import tempfile
@@ -39,17 +40,19 @@ class Result:
         return self.output.partition("error: ")[2]
 
 
-def train(arguments, ranks=1, folder="run", check=True, env=None):
-    return command([*arguments.split(), f"run.dir={folder}"], ranks, folder, check, env)
+def train(arguments, ranks=1, folder="run", check=True, env=None, fresh=False):
+    return command([*arguments.split(), f"run.dir={folder}"], ranks, folder, check, env, fresh)
 
 
-def command(arguments, ranks=1, folder="run", check=True, env=None):
+def command(arguments, ranks=1, folder="run", check=True, env=None, fresh=False):
+    """`fresh` has torchrun start an interpreter for each rank, for tests of how ranks start and end."""
     with tempfile.NamedTemporaryFile("r") as log:
         # A rank reads the environment that torchrun was started with, which a fork doesn't change.
         if env and ranks > 1:
             process = start(arguments, ranks, log.name, env)
         else:
-            process = Forked(arguments, log.name, env or {}, Path.cwd(), ranks)
+            fork_ranks = not fresh and os.environ.get("CUDA_VISIBLE_DEVICES") == ""
+            process = Forked(arguments, log.name, env or {}, Path.cwd(), ranks, fork_ranks)
         try:
             result = Result(process.wait(TIMEOUT), log.read(), Path(folder))
         finally:

@@ -49,7 +49,7 @@ def test_a_mistake_names_its_cure(override, expected):
 
 
 def test_a_mistake_is_reported_once_under_several_ranks():
-    assert train("recipe=toy optim.lrr=1", ranks=2, check=False).error().startswith("Unknown key optim.lrr. Did you")
+    assert train("recipe=toy optim.lrr=1", 2, check=False, fresh=True).error().startswith("Unknown key optim.lrr. Did")
 
 
 @pytest.mark.parametrize("path", ["My Photos/été (1)", "a,b", "x=1/[old]", "2024", "it's", "null-ish\\"])

@@ -155,7 +155,7 @@ def checked(self, index):
 Noisy.__getitem__ = checked
 """)
     short = "train.batch_size=20 train.max_steps=2"
-    assert "OMP" not in train(f"recipe=toy {short}", 2).summary["settings"]["threads"]["reason"]
+    assert "OMP" not in train(f"recipe=toy {short}", 2, fresh=True).summary["settings"]["threads"]["reason"]
     own = train(f"recipe=toy {short}", 2, folder="own", env={"OMP_NUM_THREADS": "1"}).summary["settings"]["threads"]
     assert own == {"value": 1, "reason": "your OMP_NUM_THREADS"}
     train(f"recipe=pools {short} speed.threads=3 data.workers=1", folder="workers")

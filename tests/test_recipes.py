@@ -64,7 +64,9 @@ class Dumping(Dcgan):
 """)
     settings = "recipe=dumping data.path=art recipe.image_size=16 train.batch_size=8 train.max_steps=6 data.workers=0"
     graphs = "train.max_steps=20 speed.cuda_graph=true speed.cudnn_benchmark=false"
-    run = train_on_two_nodes(settings.replace("train.max_steps=6", graphs)) if on_gpu else train(settings, ranks=2)
+    run = (
+        train_on_two_nodes(settings.replace("train.max_steps=6", graphs)) if on_gpu else train(settings, 2, fresh=True)
+    )
     (start, first), (_, second) = torch.load("rank0.pt"), torch.load("rank1.pt")
     assert_same_weights(first, second, 0)
     assert all(("graph" in rank["phases"]) == on_gpu for rank in run.summary["ranks"]), run.output

@@ -181,7 +181,8 @@ import os, torch
 from toy import Toy  # a Recipe
 assert not torch.cuda._is_in_bad_fork() and "PYTORCH_NVML_BASED_CUDA_CHECK" not in os.environ
 """)
-    command(["tune", "recipe=forked", "train.batch_size=20", "trial.seconds=0.3", "tune.budget_seconds=5"])
+    command(["scale", *QUICK, "recipe=forked", "scale.world_sizes=[1]", "scale.what_if=false", "run.dir=run"])
+    assert read_records(Path("run/trials/001")).samples_per_second > 0
 
 
 @pytest.mark.parametrize(("what_if", "batches"), [("repeated_batch", 1), ("loader_alone", 0)])

@@ -117,5 +117,5 @@ import atexit, pathlib
 from toy import Toy  # a Recipe
 atexit.register(lambda: print("left:", *(p.read_text() for p in pathlib.Path("/proc/self/task").glob("*/comm"))))
 """)
-    output = train(f"{SGD} recipe=threads train.epochs=1", ranks=2).output
+    output = train(f"{SGD} recipe=threads train.epochs=1", ranks=2, fresh=True).output
     assert output.count("left:") == 2 and "gloo" not in output.partition("left:")[2]

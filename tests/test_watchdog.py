@@ -48,14 +48,15 @@ def test_a_hang_is_described_by_who_can_be_heard():
 
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_a_stuck_rank_is_named_with_its_phase_and_stack(ranks, workdir):
-    run = train(f"{UNRULY} recipe.fault=hang recipe.rank={ranks - 1} data.workers=1", ranks, workdir / "run", False)
+    job = f"{UNRULY} recipe.fault=hang recipe.rank={ranks - 1} data.workers=1"
+    run = train(job, ranks, workdir / "run", check=False, fresh=True)
     assert f"Rank {ranks - 1} on " in run.error() and "stuck in forward at step 8" in run.error()
     assert "in take_forever\n    time.sleep(1000)" in run.error()
     wait_for(lambda: not marked_processes(str(workdir)), 5)
 
 
 def test_a_frozen_first_rank_is_named_and_removed(workdir):
-    error = train(f"{UNRULY} recipe.fault=freeze", 2, workdir / "run", check=False).error()
+    error = train(f"{UNRULY} recipe.fault=freeze", 2, workdir / "run", check=False, fresh=True).error()
     assert "Rank 0 on " in error and "doesn't answer" in error
     wait_for(lambda: not marked_processes(str(workdir)), 5)
 
@@ -87,7 +88,7 @@ def test_a_long_compile_and_a_long_validation_are_no_hang():
 
 
 def test_an_exception_is_shown_once_as_the_root_cause():
-    output = train(f"{UNRULY} recipe.fault=crash recipe.rank=1", ranks=2, check=False).output
+    output = train(f"{UNRULY} recipe.fault=crash recipe.rank=1", ranks=2, check=False, fresh=True).output
     assert output.count("KeyError: 'a planted fault'") == 1 and "error on rank 1: the exception above" in output
     assert "Connection" not in output
 
