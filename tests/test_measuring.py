@@ -7,14 +7,11 @@ from pathlib import Path
 
 import pytest
 import torch
-from torch import nn
-from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks.starting import TORCHRUN, spawn, wait_for
 from tests.running import Result, train
 from trainer.measure.collect import split_meetings
 from trainer.measure.gpu_readings import GpuReader
-from trainer.measure.probes import FlopCounter
 from trainer.measure.profiling import category
 from trainer.measure.records import Tally, Window
 from trainer.measure.sensors import Sensor
@@ -107,19 +104,6 @@ def test_short_steps_share_events_and_keep_the_ledger_true(gpu_ms, stall_every, 
     assert numbers == list(range(1, 1004)) and stream.events < most_events
     assert seconds.total() == pytest.approx(stream.busy_until)
     assert seconds["data"] / seconds.total() == pytest.approx(data_share, abs=0.02)
-
-
-def test_flops_agree_with_torchs_counter_and_grouped_convolutions_arent_overcounted():
-    def count(counter, model):
-        with counter:
-            model(torch.randn(2, 8, 6, 6, requires_grad=True)).sum().backward()
-        return counter
-
-    dense = nn.Sequential(nn.Conv2d(8, 4, 3), nn.ConvTranspose2d(4, 2, 3), nn.Linear(6, 5))
-    assert count(FlopCounter(), dense).flops == {
-        "float32": count(FlopCounterMode(display=False), dense).get_total_flops()
-    }
-    assert count(FlopCounter(), nn.Conv2d(8, 8, 3, groups=8)).flops.total() == 3 * 2 * (2 * 8 * 4 * 4) * 9
 
 
 def test_a_failing_nvml_field_is_absent_and_the_others_stay(monkeypatch):

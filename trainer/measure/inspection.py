@@ -34,8 +34,10 @@ class Inspector:
             counter = self._counter = probes.enter_context(FlopCounter())
 
             def keep() -> None:
-                self._facts.flops_per_sample = {dtype: flops / samples for dtype, flops in counter.flops.items()}
                 self._facts.convolutions = counter.convolutions
+                if counter.missed_some or _has_compiled():
+                    return
+                self._facts.flops_per_sample = {dtype: flops / samples for dtype, flops in counter.flops.items()}
                 self._facts.buckets = counter.buckets(self._run.config.get("speed.bucket_mb", 25) * 2**20)
 
             probes.callback(keep)
@@ -74,9 +76,9 @@ class Inspector:
         return self._trace is not None
 
     def _can_count_flops(self) -> bool:
-        # The counter doesn't follow nn.DataParallel into its threads, and would disturb a compile.
-        # The trainer's own first step has neither.
-        return bool(self._run.config) or (self._run.strategy != "dp" and not _has_compiled())
+        # The counter sees neither into compiled kernels nor into nn.DataParallel's threads.
+        # The trainer compiles, and starts those threads, only after the first step.
+        return not _has_compiled() and (bool(self._run.config) or self._run.strategy != "dp")
 
 
 def _has_compiled() -> bool:

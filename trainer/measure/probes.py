@@ -14,19 +14,28 @@ from typing import Any
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils.flop_counter import flop_registry
+
+from trainer.measure.flop_formulas import count_flops
 
 _PACKAGE = str(Path(__file__).parents[1])
 _LIBRARIES = (str(Path(torch.__file__).parent), sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"), "<")
 
 
 class FlopCounter(TorchDispatchMode):
-    """Counts with torch's formulas, by dtype. FlopCounterMode would also decompose operators and change the step."""
+    """Counts by dtype, and leaves the step as it is. FlopCounterMode would decompose operators."""
+
+    supports_higher_order_operators = True  # such as flex_attention and torch.cond
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        """Otherwise torch.compile skips what it meets under this mode, in torch 2.11 for the rest of the run."""
+        return True
 
     def __init__(self) -> None:
         super().__init__()
         self.flops: Counter[str] = Counter()
         self.convolutions = False
+        self.missed_some = False
         self._gradients: dict[int, tuple[int, int]] = {}  # by parameter: FLOPs until its gradient, and its bytes
 
     def buckets(self, capacity: float) -> list[list[float]]:
@@ -44,17 +53,11 @@ class FlopCounter(TorchDispatchMode):
         if isinstance(parameter := getattr(torch._C._current_autograd_node(), "variable", None), torch.nn.Parameter):
             self._gradients[id(parameter)] = self.flops.total(), parameter.numel() * parameter.element_size()
         operator = getattr(func, "overloadpacket", None)
-        if operator is torch.ops.aten.convolution_backward:
-            # torch's formula ignores groups here. Each gradient costs what the forward pass did.
-            gradient, inputs, weight, *_, transposed, _, _, wanted = args
-            positions = (inputs if transposed else gradient)[:, 0].numel()
-            flops = 2 * positions * weight.numel() * sum(wanted[:2])
-            self.convolutions = True
-        elif operator in flop_registry:
-            flops = flop_registry[operator](*args, **(kwargs or {}), out_val=result)
-        else:
-            return result
-        self.flops[str(args[0].dtype).removeprefix("torch.")] += flops
+        self.convolutions |= operator is torch.ops.aten.convolution_backward
+        flops = None if operator is None else count_flops(operator, args, kwargs or {}, result)
+        self.missed_some |= flops is None
+        if flops:
+            self.flops[str(args[0].dtype).removeprefix("torch.")] += flops
         return result
 
 
