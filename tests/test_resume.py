@@ -24,6 +24,45 @@ def test_a_resumed_run_is_bit_identical_and_its_curves_dont_double_back():
     assert resumed.scalars("train/loss") == whole.scalars("train/loss")
 
 
+COUNTING = """
+import numpy as np, torch, toy
+class Counting(torch.optim.SGD):
+    calls = 0
+    def step(self):
+        self.calls += 1
+        for group in self.param_groups:
+            group["built_with"] += 1
+            group["added"] = group.get("added", 0) + 1
+            for parameter in group["params"]:
+                parameter.grad /= group["built_with"] + group["added"] + self.calls
+        super().step()
+    def state_dict(self):
+        return super().state_dict() | {"calls": self.calls}
+    def load_state_dict(self, state):
+        super().load_state_dict(state)
+        self.calls = state["calls"]
+class Mine(toy.Toy):  # a Recipe
+    def optimizer(self, model):
+        groups = [{"params": part.parameters(), "built_with": 0} for part in (model[0], model[4])]
+        return Counting(groups, lr=np.float64(0.1), weight_decay=self.config.optim.weight_decay)
+"""
+
+
+def test_an_optimizers_own_counters_go_on_and_its_settings_are_this_runs():
+    Path("mine.py").write_text(COUNTING)
+    whole = train(f"{SGD} recipe=mine train.max_steps=7", folder="whole")
+    for steps in (2, 5, 7):
+        resumed = train(f"{SGD} recipe=mine train.max_steps={steps}")
+    assert_same_weights(resumed.checkpoint()["model"], whole.checkpoint()["model"], 0)
+
+    stored = resumed.checkpoint()
+    del stored["optimizers"][0]["changed_keys"]  # Format 1 allows that.
+    torch.save(stored, "run/checkpoints/last.pt")
+    changed = train(f"{SGD} recipe=mine train.max_steps=8 optim.weight_decay=0.5")
+    groups = changed.checkpoint()["optimizers"][0]["param_groups"]
+    assert [(group["added"], group["weight_decay"]) for group in groups] == [(8, 0.5)] * 2
+
+
 def test_sigterm_saves_and_another_rank_count_goes_on():
     job = start([*SGD.split(), "train.epochs=99999", "data.workers=1", "recipe.record=true", "run.dir=run"], 2, "log")
     try:

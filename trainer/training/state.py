@@ -6,7 +6,7 @@ from typing import Any
 from torch import nn
 
 from trainer.messages import UserError
-from trainer.optim import match_state_layout
+from trainer.training.optimizer_state import OptimizerState
 from trainer.training.step import Step
 
 FORMAT = 1
@@ -29,13 +29,16 @@ class TrainingState:
     progress: Progress
     identity: dict[str, Any]  # "config", "metadata", "batch_size" and "samples": what a resume is checked against
 
+    def __post_init__(self) -> None:
+        self._optimizers = [OptimizerState(stage.update.optimizer) for stage in self.step.stages]
+
     def checkpoint(self) -> dict[str, Any]:
         """Plain values and live tensors, which `torch.load` opens with its default `weights_only`."""
         return {
             "format": FORMAT,
             "model": self.model.state_dict(),
             **({"ema": self.step.ema.model.state_dict()} if self.step.ema else {}),
-            "optimizers": [stage.update.optimizer.state_dict() for stage in self.step.stages],
+            "optimizers": [optimizer.state_dict() for optimizer in self._optimizers],
             "scalers": [stage.scaler.state_dict() for stage in self.step.stages],
             **vars(self.progress),
             **self.identity,
@@ -45,18 +48,14 @@ class TrainingState:
         load_weights(self.model, checkpoint["model"])
         if self.step.ema:
             self.step.ema.model.load_state_dict(checkpoint.get("ema", checkpoint["model"]))
-        optimizers = [stage.update.optimizer for stage in self.step.stages]
-        sizes = [[len(group["params"]) for group in optimizer.param_groups] for optimizer in optimizers]
-        if sizes != [[len(group["params"]) for group in saved["param_groups"]] for saved in checkpoint["optimizers"]]:
+        saved = checkpoint["optimizers"]
+        if len(saved) != len(self._optimizers) or not all(map(OptimizerState.fits, self._optimizers, saved)):
             raise UserError(
                 "The checkpoint's optimizers cover other parameters. Undo the change, or use a new run.dir."
             )
-        for stage, saved, scaler in zip(self.step.stages, checkpoint["optimizers"], checkpoint["scalers"], strict=True):
-            # Only the state. The hyper-parameters, and flags such as `fused`, are this run's own.
-            optimizer = stage.update.optimizer
-            fresh = optimizer.state_dict()
-            optimizer.load_state_dict(fresh | {"state": fresh["state"] | saved["state"]})
-            match_state_layout(optimizer)
+        for optimizer, state in zip(self._optimizers, saved, strict=True):
+            optimizer.load_state_dict(state)
+        for stage, scaler in zip(self.step.stages, checkpoint["scalers"], strict=True):
             if scaler:
                 stage.scaler.load_state_dict(scaler)
 
