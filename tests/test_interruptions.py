@@ -4,7 +4,9 @@ import errno
 import json
 import os
 import random
+import re
 import signal
+from fractions import Fraction
 from pathlib import Path
 
 import pytest
@@ -85,6 +87,13 @@ def test_a_non_finite_state_replaces_nothing(value):
     writer.save(state(2, float(value)), ["last.pt"])
     writer.wait()
     assert writer.non_finite == "weight wasn't finite at step 2" and load_checkpoint(Path("saved/last.pt"))["step"] == 1
+
+
+def test_the_first_save_warns_of_a_state_that_wont_open(capsys):
+    writer = CheckpointWriter(Path("saved"), 1, torch.device("cpu"), None)
+    writer.save(state(1) | {"extra": Fraction(1, 3)}, ["last.pt"])
+    writer.wait()
+    assert re.search("can't be resumed.*fractions.Fraction", capsys.readouterr().out)
 
 
 def test_loading_unpickles_no_object():

@@ -5,7 +5,7 @@ import dataclasses
 import math
 from collections.abc import Callable, Iterator, Mapping
 from itertools import accumulate
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 import torch
 
@@ -55,11 +55,21 @@ def map_tensors(function: Callable[[torch.Tensor], Any], data: Any) -> Any:
     return data if children is None else _rebuild(data, [map_tensors(function, child) for child in children])
 
 
+def map_leaves(function: Callable[[Any], Any], data: Any) -> Any:
+    children = _children(data)
+    return function(data) if children is None else _rebuild(data, [map_leaves(function, child) for child in children])
+
+
+def is_dense(value: Any) -> TypeGuard[torch.Tensor]:
+    """`is_sparse` alone would miss the compressed layouts."""
+    return isinstance(value, torch.Tensor) and value.layout == torch.strided
+
+
 def to_device(data: Any, device: torch.device, float64: bool) -> Any:
     """Move a batch, casting between float32 and float64 so that it matches the model."""
 
     def move(tensor: torch.Tensor) -> torch.Tensor:
-        if device.type == "cuda" and tensor.is_cpu and not tensor.is_sparse:
+        if device.type == "cuda" and tensor.is_cpu and is_dense(tensor):
             tensor = tensor.pin_memory()
         return match_floats(tensor.to(device, non_blocking=True), float64)
 

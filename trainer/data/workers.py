@@ -14,7 +14,7 @@ import torch
 from torch.multiprocessing.reductions import reduce_tensor
 from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_info
 
-from trainer.data.batches import map_tensors
+from trainer.data.batches import is_dense, map_tensors
 from trainer.data.order import Ticket
 from trainer.hardware.cpu import limit_threads
 from trainer.hardware.process import die_with_parent
@@ -114,12 +114,12 @@ def _raise_errors(loaded: Iterator[Any]) -> Iterator[Any]:
 
 def _share(loaded: Any) -> Any:
     # Left to the queue's thread, a full /dev/shm loses the batch and the run waits for ever.
-    map_tensors(lambda tensor: tensor if tensor.is_sparse or _is_small(tensor) else tensor.share_memory_(), loaded)
+    map_tensors(lambda tensor: tensor.share_memory_() if is_dense(tensor) and not _is_small(tensor) else tensor, loaded)
     return loaded
 
 
 def _is_small(tensor: torch.Tensor) -> bool:
-    plain = type(tensor) is torch.Tensor and tensor.layout == torch.strided and not tensor.requires_grad
+    plain = type(tensor) is torch.Tensor and is_dense(tensor) and not tensor.requires_grad
     return plain and tensor.is_cpu and tensor.dtype in _COPIED_DTYPES and tensor.nbytes <= MOST_COPIED_BYTES
 
 

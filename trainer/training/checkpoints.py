@@ -9,12 +9,15 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
-from trainer.data.batches import map_tensors, tensors
+from trainer.data.batches import is_dense, map_leaves, map_tensors, tensors
 from trainer.files import PARTIAL_SUFFIX, replacing
 from trainer.messages import UserError, notice
 from trainer.training.state import FORMAT
+
+_NOT_PLAIN = "holds objects other than tensors and plain values, so it isn't opened"
 
 
 class CheckpointWriter:
@@ -23,6 +26,7 @@ class CheckpointWriter:
         self.non_finite: str | None = None  # set when a state was refused
         self.failure: str | None = None  # set while the newest write has failed
         self._folder, self._keep, self._last_step = folder, keep, last_step
+        self._has_written = False
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
         self._thread, self._pending = ThreadPoolExecutor(1, "checkpoint"), Future[None]()
         self._pending.set_result(None)
@@ -43,7 +47,7 @@ class CheckpointWriter:
 
     def _write(self, snapshot: dict[str, Any], names: list[str]) -> None:
         with torch.cuda.stream(self._stream):
-            snapshot = map_tensors(lambda tensor: tensor.cpu().contiguous(), snapshot)
+            snapshot = map_leaves(_storable, snapshot)
         if spoilt := _first_non_finite(snapshot):
             self.non_finite = self.non_finite or f"{spoilt} wasn't finite at step {snapshot['step']}"
             return
@@ -54,6 +58,9 @@ class CheckpointWriter:
                     torch.save(snapshot, file)
                     if name == "last.pt":
                         self._retire_last(snapshot["step"])
+            if not self._has_written and (refusal := _why_it_wont_open(self._folder / names[-1])):
+                notice(f"WARNING: this run can't be resumed or evaluated. {refusal}")
+            self._has_written = True
             self._last_step = snapshot["step"] if "last.pt" in names else self._last_step
             for old in _earlier(self._folder)[self._keep - 1 :]:
                 old.unlink()
@@ -104,9 +111,7 @@ def load_checkpoint(path: Path) -> dict[str, Any]:
         checkpoint = torch.load(path, map_location="cpu", weights_only=True)
         version = int(checkpoint["format"])
     except pickle.UnpicklingError:
-        raise DamagedCheckpoint(
-            f"{path} holds objects other than tensors and plain values, so it isn't opened."
-        ) from None
+        raise DamagedCheckpoint(_why_it_wont_open(path) or f"{path} {_NOT_PLAIN}.") from None
     except Exception as error:
         raise DamagedCheckpoint(f"{path} is damaged, or isn't this trainer's checkpoint ({error}).") from None
     if version > FORMAT:
@@ -124,9 +129,22 @@ def _earlier(folder: Path) -> list[Path]:
     return sorted(folder.glob("step-*.pt"), reverse=True)
 
 
+def _storable(value: Any) -> Any:
+    if isinstance(value, torch.Tensor):
+        return value.cpu().contiguous() if is_dense(value) else value.cpu()
+    return value.item() if isinstance(value, np.generic) else value  # torch.load refuses numpy's numbers.
+
+
+def _why_it_wont_open(path: Path) -> str | None:
+    with suppress(Exception):  # The file may be damaged as well.
+        if names := sorted(torch.serialization.get_unsafe_globals_in_checkpoint(path)):
+            return f"{path} {_NOT_PLAIN}: {', '.join(names)}. Keep those out of the model's and the optimizer's state."
+    return None
+
+
 def _first_non_finite(snapshot: dict[str, Any]) -> str | None:
     for name, value in snapshot["model"].items():
         # -inf is how an attention mask is written, and no sign of divergence.
-        if any(t.is_floating_point() and (t.isnan() | t.isposinf()).any() for t in tensors(value)):
+        if any(is_dense(t) and t.is_floating_point() and (t.isnan() | t.isposinf()).any() for t in tensors(value)):
             return str(name)
     return None

@@ -5,10 +5,18 @@ import copy
 import torch
 from torch import nn
 
+from trainer.data.batches import is_dense
+
 
 class MovingAverage:
     def __init__(self, model: nn.Module, decay: float) -> None:
-        self.model = copy.deepcopy(model).requires_grad_(False).eval()
+        # deepcopy refuses a tensor with a history, such as the weight that weight_norm leaves on its module.
+        held = (value for module in model.modules() for value in vars(module).values())
+        cut = {id(value): value.detach().clone() for value in held if isinstance(value, torch.Tensor) and value.grad_fn}
+        with torch.no_grad():  # A scripted module's copy would otherwise be tied to the original.
+            self.model = copy.deepcopy(model, cut).eval()
+        for parameter in self.model.parameters():
+            parameter.requires_grad_(False)
         self._source, self._weight = model, 1 - decay
 
     @torch.no_grad()
@@ -21,4 +29,4 @@ class MovingAverage:
 
 
 def _state(model: nn.Module) -> list[torch.Tensor]:
-    return [*model.parameters(), *model.buffers()]
+    return [*model.parameters(), *filter(is_dense, model.buffers())]

@@ -15,6 +15,7 @@ import psutil
 import torch
 import torch.distributed as dist
 
+from trainer.data.batches import is_dense
 from trainer.hardware.launch import Launch
 
 T = TypeVar("T")
@@ -49,9 +50,10 @@ class Group:
         return tensor.tolist()
 
     def copy_from_first(self, tensors: Sequence[torch.Tensor]) -> None:
-        if self.size > 1 and tensors:
+        """Sparse ones, which can't be broadcast, stay as each rank built them."""
+        if self.size > 1 and (dense := [tensor.detach() for tensor in tensors if is_dense(tensor)]):
             world: Any = dist.group.WORLD
-            dist._broadcast_coalesced(world, [tensor.detach() for tensor in tensors], 256 << 20, 0)
+            dist._broadcast_coalesced(world, dense, 256 << 20, 0)
 
 
 @contextmanager

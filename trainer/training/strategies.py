@@ -12,7 +12,7 @@ from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from torch.nn.parallel import DistributedDataParallel, parallel_apply, replicate
 
 from trainer.config.schema import SpeedConfig
-from trainer.data.batches import Batch, map_tensors
+from trainer.data.batches import Batch, is_dense, map_tensors
 from trainer.messages import UserError, notice
 from trainer.monitor import Monitor
 from trainer.training.group import Group
@@ -87,7 +87,12 @@ class Distributed(Single):
         self.finds_unused = False
         # BatchNorm's statistics don't affect training, so they are copied only before validation.
         others = (module for module in objective.modules() if not isinstance(module, nn.modules.batchnorm._BatchNorm))
-        self.shared_buffers = [(module, name) for module in others for name, _ in module.named_buffers(recurse=False)]
+        self.shared_buffers = [
+            (module, name)
+            for module in others
+            for name, buffer in module.named_buffers(recurse=False)
+            if is_dense(buffer)
+        ]
         self._ddp: DistributedDataParallel | None = None
 
     def loss(self, parts: Batch) -> torch.Tensor:
@@ -140,6 +145,8 @@ class Distributed(Single):
         options: dict[str, Any] = {
             "forward_sync_buffers" if renamed else "broadcast_buffers": bool(self.shared_buffers)
         }
+        if sparse := [name for name, buffer in self.objective.named_buffers() if not is_dense(buffer)]:
+            DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(self.objective, sparse)
         ddp = DistributedDataParallel(
             self.objective,
             init_sync=False,
