@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from trainer.data.batches import Batch, tensors
+from trainer.data.batches import Batch, is_dense, leaves
 
 AHEAD = 3
 
@@ -19,8 +19,11 @@ class Prefetcher(Iterator[Batch | None]):
         self._device = device
         self._ready: queue.SimpleQueue[Any] = queue.SimpleQueue()
         # A slot comes back with the event that ends its batch's step, so the host can't run far ahead of the GPU.
-        self._slots: queue.SimpleQueue[torch.cuda.Event | bool] = queue.SimpleQueue()
+        self._slots: queue.SimpleQueue[tuple[torch.cuda.Event, list[Any]] | bool] = queue.SimpleQueue()
         self._holding = False
+        # What record_stream can't protect, such as a graph batch, stays alive until then. Freed earlier, its memory
+        # could be given to the next batch while the step still reads it.
+        self._kept: list[Any] = []
         for _ in range(AHEAD):
             self._slots.put(True)
         self._thread = threading.Thread(target=self._run, args=(loaded, finish), name="prefetch", daemon=True)
@@ -31,7 +34,7 @@ class Prefetcher(Iterator[Batch | None]):
             self._thread.start()
         stream = torch.cuda.current_stream(self._device)
         if self._holding:
-            self._slots.put(stream.record_event(torch.cuda.Event(blocking=True)))
+            self._slots.put((stream.record_event(torch.cuda.Event(blocking=True)), self._kept))
         item = self._ready.get()
         if isinstance(item, BaseException):
             self._ready.put(item)
@@ -41,9 +44,12 @@ class Prefetcher(Iterator[Batch | None]):
             return None
         batch, finished = item
         stream.wait_event(finished)
-        for tensor in tensors(batch):
-            if tensor.is_cuda and not tensor.is_sparse:
-                tensor.record_stream(stream)
+        self._kept = []
+        for leaf in leaves(batch):
+            if not is_dense(leaf):
+                self._kept.append(leaf)
+            elif leaf.is_cuda:
+                leaf.record_stream(stream)
         return batch
 
     def close(self) -> None:
@@ -63,7 +69,7 @@ class Prefetcher(Iterator[Batch | None]):
                     if (slot := self._slots.get()) is False:
                         return
                     if slot is not True:
-                        slot.synchronize()
+                        slot[0].synchronize()
                     started = time.perf_counter()
                     self._ready.put((finish(item), stream.record_event()))
                     self.busy_seconds += time.perf_counter() - started
