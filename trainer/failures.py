@@ -24,13 +24,19 @@ OUT_OF_MEMORY = (
 )
 CURES = {
     r"DefaultCPUAllocator: |CUDA error: out of memory|CUBLAS_STATUS_ALLOC_FAILED": OUT_OF_MEMORY,
-    r"shared memory|/dev/shm|</torch_\w+>|Bus error": (
+    r"shared memory ?\(shm\)|/dev/shm|</torch_\w+>|Bus error": (
         "The loader ran out of shared memory (/dev/shm). Enlarge it (docker run --shm-size=8g or --ipc=host), "
         "or lower data.workers and data.prefetch; data.workers=0 needs none."
     ),
     r"DataLoader worker .*(killed by signal|exited unexpectedly)": DEAD_WORKER,
     r"Expected to have finished reduction": (
         "A step left some parameters unused, which DDP must be told about. Set speed.find_unused_parameters=true."
+    ),
+    r"Expected to mark a variable ready only once": (
+        "DDP got two gradients for one parameter. Pass use_reentrant=False to activation checkpointing."
+    ),
+    r"Attempted to use an uninitialized parameter": (
+        "Lazy layers have no shape yet. In the recipe's model(), call the model once on a sample before returning it."
     ),
     r"view size is not compatible": "Replace .view() with .reshape() in the model, or set speed.channels_last=false.",
 }
@@ -102,5 +108,5 @@ def _cure(error: BaseException) -> str | None:
         frame.name == "rebuild_storage_fd" for frame in traceback.extract_tb(error.__traceback__)
     ):
         return DEAD_WORKER  # The worker died while it handed a batch over.
-    text = str(error) if isinstance(error, RuntimeError | OSError) else ""
+    text = str(error) if isinstance(error, RuntimeError | OSError | ValueError) else ""
     return next((cure for pattern, cure in CURES.items() if re.search(pattern, text)), None)

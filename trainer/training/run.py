@@ -16,7 +16,7 @@ from trainer.files import write_text
 from trainer.hardware.gpu import why_gpus_are_unusable
 from trainer.hardware.launch import attempt_folder
 from trainer.measure.records import RunFacts
-from trainer.messages import UserError, notice
+from trainer.messages import notice
 from trainer.monitor import Monitor
 from trainer.optim import LearningRates
 from trainer.recipe import Recipe
@@ -29,6 +29,7 @@ from trainer.training.inputs import validations_left
 from trainer.training.job import Job, prepare
 from trainer.training.loop import Loop
 from trainer.training.objective import Objective
+from trainer.training.pitfalls import check_update, point_out_pitfalls
 from trainer.training.speedups import Speedups
 from trainer.training.state import Progress, TrainingState, progress_of
 from trainer.training.step import Stage, Step
@@ -107,6 +108,7 @@ def _assemble(
         if not plan.limits.by_clock:
             writer = CheckpointWriter(folder / "checkpoints", config.checkpoint.keep, job.device, last_step)
     _point_out_idle_gpus(monitor.run.facts)
+    point_out_pitfalls(job.model)
     speedups = Speedups(step, job.recipe, job.model, plan, group, monitor)
     return Loop(
         job.recipe,
@@ -130,11 +132,8 @@ def _build_step(job: Job, monitor: Monitor) -> Step:
     ema = MovingAverage(job.model, config.train.ema_decay) if config.train.ema_decay else None
     updates = job.recipe.updates(job.model)
     for number, update in enumerate(updates):
+        check_update(update, job.model)
         trained, whole = set(update.module.parameters()), set(job.model.parameters())
-        if not trained <= whole:
-            raise UserError(
-                "An update's module must be the model or a part of it, so that it is moved and saved with it."
-            )
         objective = Objective(job.model, update.loss, job.device, precision)
         if plan.placement.strategy.value == "ddp" and config.trial.what_if != "no_exchange":
             strategy: Single = Distributed(objective, job.group, config.speed, monitor)

@@ -38,7 +38,7 @@ def seed_validation(seed: int, rank: int, gpus: Iterable[int]) -> None:
 class Validation:
     def __init__(self, recipe: Recipe, feed: Feed, group: Group, device: torch.device, precision: str) -> None:
         self._recipe, self._feed, self._group, self._device, self._precision = recipe, feed, group, device, precision
-        self._fewest_parts = 1
+        self._fewest_parts, self._differentiates = 1, False
 
     def __call__(
         self,
@@ -79,15 +79,18 @@ class Validation:
         while True:
             parts = divide(split(batch), self._fewest_parts)
             try:
-                return [
-                    (prefix + name, total)
-                    for part in parts
-                    for prefix, model in models.items()
-                    for name, total in self._sums(model, part).items()
-                ]
+                with torch.set_grad_enabled(self._differentiates):
+                    return [
+                        (prefix + name, total)
+                        for part in parts
+                        for prefix, model in models.items()
+                        for name, total in self._sums(model, part).items()
+                    ]
             except RuntimeError as error:
                 if isinstance(error, torch.OutOfMemoryError) and any(part.size > 1 for part in parts):
                     self._fewest_parts = 2 * len(parts)
+                elif "does not require grad" in str(error) and not self._differentiates:
+                    self._differentiates = True  # as a physics-informed loss or a gradient penalty does
                 elif not mend(error):
                     raise
 
@@ -97,12 +100,12 @@ class Validation:
             for name, values in self._recipe.metrics(model, part.data).items()
         }
         if "loss" not in sums and overrides(self._recipe, "loss"):
-            sums["loss"] = self._recipe.loss(model, part.data).double() * part.size
+            sums["loss"] = self._recipe.loss(model, part.data).detach().double() * part.size
         return sums
 
 
 def _per_sample(name: str, values: Any, samples: int) -> torch.Tensor:
-    values = torch.as_tensor(values)
+    values = torch.as_tensor(values).detach()
     if values.numel() != samples:
         raise UserError(
             f"The metric '{name}' has shape {list(values.shape)} for a batch of {samples}. "
