@@ -1,4 +1,5 @@
 import collections
+import gc
 import itertools
 import random
 import time
@@ -145,7 +146,7 @@ def test_python_state_that_a_graph_would_freeze_is_found(habit, reason):
     for _ in range(2):
         with state.watching():
             habit(habits)
-    assert state.obstacle is None if reason is None else reason in state.obstacle
+    assert (state.obstacle is None) if reason is None else (reason in state.obstacle), state.obstacle
     assert state.talks is None
 
 
@@ -154,3 +155,19 @@ def test_a_step_that_talks_to_other_ranks_is_found():
     with state.watching():
         torch.distributed.is_initialized()
     assert f"torch.distributed at {__file__}" in state.talks
+
+
+def test_a_finalizer_that_the_collector_runs_isnt_taken_for_the_step():
+    class Litter:
+        def __del__(self):
+            time.time()
+
+    state = PythonState({"recipe": Habits()})
+    for _ in range(2):
+        gc.collect()
+        litter = Litter()
+        litter.itself = litter
+        del litter
+        with state.watching():
+            [[] for _ in range(10_000)]  # enough to set the collector off
+    assert state.obstacle is None and gc.isenabled()

@@ -1,5 +1,6 @@
 """Finds out whether a step does anything in Python that replaying its kernels would leave out."""
 
+import gc
 import itertools
 import random
 import sys
@@ -35,12 +36,15 @@ class PythonState:
     @contextmanager
     def watching(self) -> Iterator[None]:
         settled, previous = bool(self._seen), sys.getprofile()
-        generators = _generator_states()
+        generators, collects = _generator_states(), gc.isenabled()
+        gc.disable()  # What its callbacks and finalizers do would be blamed on the step.
         sys.setprofile(self._on_call)
         try:
             yield
         finally:
             sys.setprofile(previous)
+            if collects:
+                gc.enable()
         drawn = next((name for name, state in _generator_states().items() if state != generators[name]), None)
         changed = self.changes()
         iterator = next((path for path, token in self._seen.items() if token is _ITERATOR), None)
