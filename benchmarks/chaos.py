@@ -17,7 +17,7 @@ import psutil
 import torch
 
 from benchmarks.harness import ENV, HERE, hardware, print_markdown
-from benchmarks.starting import marked_processes, spawn, torchrun, wait_for
+from benchmarks.starting import Forked, marked_processes, spawn, torchrun, wait_for
 
 JOB = (
     "recipe=fragile train.batch_size=16 train.ema_decay=0.9 optim.lr=0.01 optim.schedule=cosine data.workers=1 "
@@ -25,6 +25,7 @@ JOB = (
 )
 LONGEST_WAIT = 0.4  # seconds, before the moment is looked for
 EPOCHS_PER_KILL = 5
+ON_CPUS = ENV | {"CUDA_VISIBLE_DEVICES": ""}
 
 
 class Kill(NamedTuple):
@@ -45,12 +46,13 @@ KINDS = list(
 
 class Job:
     def __init__(self, folder: Path, ranks: int, epochs: int) -> None:
-        self._folder, self._ranks, self._epochs = folder, ranks, epochs
+        self._folder, self._ranks = folder, ranks
+        self._arguments = [*JOB.split(), f"train.epochs={epochs}", f"run.dir={folder}"]
         self._doing, self._log = Path(f"{folder}.doing"), Path(f"{folder}.log")
         self._process: subprocess.Popen[bytes] | None = None
 
     def strike(self, kill: Kill, chance: random.Random) -> None:
-        agent = self._running()
+        agent = self._alive() or self._start()
         # Step 14's is the first checkpoint past the first epoch.
         wait_for(lambda: self._doing.exists() and len(list(self._folder.glob("checkpoints/step-*"))) >= 2)
         victims = ranks = psutil.Process(agent.pid).children()
@@ -71,17 +73,23 @@ class Job:
             raise RuntimeError(f"{kill} saved nothing:\n{self._log.read_text()[said:]}")
 
     def finish(self) -> dict[str, Any]:
-        if self._running().wait(300):
-            raise RuntimeError(self._log.read_text())
+        # No kill is aimed at this start, so it may skip the imports.
+        last_start = self._alive() or Forked(self._arguments, self._log, ON_CPUS, HERE, self._ranks, fork_ranks=True)
+        try:
+            if last_start.wait(300) != 0:
+                raise RuntimeError(self._log.read_text())
+        finally:
+            last_start.send_signal(signal.SIGKILL)
         last, best = (torch.load(self._folder / "checkpoints" / name) for name in ("last.pt", "best.pt"))
         moments = last["optimizers"][0]["state"]
         return {"model": last["model"], "ema": last["ema"], "moments": moments, "best": best["model"]}
 
-    def _running(self) -> subprocess.Popen[bytes]:
-        if self._process is None or self._process.poll() is not None:
-            self._doing.unlink(missing_ok=True)
-            arguments = [*JOB.split(), f"train.epochs={self._epochs}", f"run.dir={self._folder}"]
-            self._process = spawn([*torchrun(self._ranks), *arguments], self._log, ENV, HERE)
+    def _alive(self) -> subprocess.Popen[bytes] | None:
+        return self._process if self._process and self._process.poll() is None else None
+
+    def _start(self) -> subprocess.Popen[bytes]:
+        self._doing.unlink(missing_ok=True)
+        self._process = spawn([*torchrun(self._ranks), *self._arguments], self._log, ON_CPUS, HERE)
         return self._process
 
     def _is_in(self, moment: str) -> bool:

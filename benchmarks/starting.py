@@ -1,7 +1,9 @@
 """Starts the trainer with its output in a file. The tests use this too."""
 
+import gc
 import multiprocessing
 import os
+import signal
 import subprocess
 import sys
 import time
@@ -85,4 +87,6 @@ def _main(launcher: list[str], arguments: Sequence[str], log: str | Path, env: d
         os.dup2(output.fileno(), 1)
         os.dup2(output.fileno(), 2)
     faulthandler.enable()
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background job inherits it as ignored.
+    gc.freeze()  # as the entry point does
     sys.exit(torch.distributed.run.main([*launcher, *arguments]) if launcher else main(arguments))

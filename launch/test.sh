@@ -4,4 +4,5 @@ set -euo pipefail
 # shellcheck source=launch/setup.sh
 EXTRAS="[dev]" source "$(dirname "$0")/setup.sh"
 cd "$root"
+export OMP_WAIT_POLICY=passive # Tests share the cores, so idle threads mustn't spin.
 exec pytest -q -n 2 "$@"

@@ -5,9 +5,9 @@ from pathlib import Path
 import pytest
 import torch
 
-from benchmarks.starting import wait_for
+from benchmarks.starting import Forked, wait_for
 from tests.reference import SGD, plain_loop
-from tests.running import assert_same_weights, start, train
+from tests.running import assert_same_weights, train
 
 NOISY = (
     f"{SGD} optim.name=adam optim.lr=0.01 recipe.noise=0.3 recipe.dropout=0.2 recipe.batchnorm=true log.every_steps=1"
@@ -64,14 +64,15 @@ def test_an_optimizers_own_counters_go_on_and_its_settings_are_this_runs():
 
 
 def test_sigterm_saves_and_another_rank_count_goes_on():
-    job = start([*SGD.split(), "train.epochs=99999", "data.workers=1", "recipe.record=true", "run.dir=run"], 2, "log")
+    endless = f"{SGD} train.epochs=99999 data.workers=1 recipe.record=true run.dir=run"
+    job = Forked(endless.split(), "log", {}, Path.cwd(), ranks=2)
     try:
         wait_for(Path("run-seen1").exists)
         assert "in use by another job" in train(SGD, check=False).error()
         job.send_signal(signal.SIGTERM)
         job.wait(40)
     finally:
-        job.kill()
+        job.send_signal(signal.SIGKILL)
     step = torch.load("run/checkpoints/last.pt")["step"]
     assert f"Saved at step {step}" in Path("log").read_text()
     assert train(f"{SGD} train.max_steps={step + 2}").summary["steps"] == step + 2
