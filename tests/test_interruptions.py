@@ -45,6 +45,30 @@ def test_a_signal_to_every_process_during_validation_saves_and_leaves_none(workd
     wait_for(lambda: not marked_processes(str(workdir)), 5)
 
 
+LATE = """
+import os, signal, time, toy
+class Late(toy.Toy):  # a Recipe
+    def optimizer(self, model):
+        optimizer = super().optimizer(model)
+        optimizer.register_load_state_dict_pre_hook(lambda *_: time.sleep(2 * (os.environ["RANK"] == "0")))
+        return optimizer
+    def loss(self, model, batch):
+        if os.environ.get("RANK") == "1":
+            os.kill(int(open("first.pid").read()), signal.SIGTERM)
+        return super().loss(model, batch)
+if os.environ.get("RANK") == "0":
+    open("first.pid", "w").write(str(os.getpid()))
+"""
+
+
+def test_a_signal_in_the_first_step_saves_though_a_rank_was_slow_to_resume():
+    Path("mine.py").write_text(LATE)
+    train(f"{SGD} recipe=mine train.max_steps=2")
+    run = train(f"{SGD} recipe=mine train.max_steps=9999", ranks=2, check=False)
+    step = run.checkpoint()["step"]
+    assert step > 2 and f"Saved at step {step}." in run.output, run.output
+
+
 def test_max_restarts_resumes_in_the_same_folder():
     job = f"{UNRULY} train.max_steps=12 checkpoint.every_steps=2 recipe.fault=crash_once recipe.rank=1"
     assert start(job.split(), 2, "log", launcher=["--standalone", "--max-restarts=1"]).wait(TIMEOUT) == 0

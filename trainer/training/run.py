@@ -110,6 +110,8 @@ def _assemble(
     _point_out_idle_gpus(monitor.run.facts)
     point_out_pitfalls(job.model)
     speedups = Speedups(step, job.recipe, job.model, plan, group, monitor)
+    stop = stack.enter_context(catching_signals())
+    group.gather(None)  # No rank trains until all of them catch signals.
     return Loop(
         job.recipe,
         plan,
@@ -122,7 +124,7 @@ def _assemble(
         monitor=monitor,
         group=group,
         consensus=Consensus(group, monitor.timeline.mark),
-        stop=stack.enter_context(catching_signals()),
+        stop=stop,
     )
 
 
