@@ -17,8 +17,6 @@ from trainer.files import PARTIAL_SUFFIX, replacing
 from trainer.messages import UserError, notice
 from trainer.training.state import FORMAT
 
-_NOT_PLAIN = "holds objects other than tensors and plain values, so it isn't opened"
-
 
 class CheckpointWriter:
     def __init__(self, folder: Path, keep: int, device: torch.device, last_step: int | None) -> None:
@@ -58,8 +56,8 @@ class CheckpointWriter:
                     torch.save(snapshot, file)
                     if name == "last.pt":
                         self._retire_last(snapshot["step"])
-            if not self._has_written and (refusal := _why_it_wont_open(self._folder / names[-1])):
-                notice(f"WARNING: this run can't be resumed or evaluated. {refusal}")
+            if not self._has_written and _unsafe_names(written := self._folder / names[-1]):
+                notice(f"WARNING: this run can't be resumed or evaluated. {_refusal(written)}")
             self._has_written = True
             self._last_step = snapshot["step"] if "last.pt" in names else self._last_step
             for old in _earlier(self._folder)[self._keep - 1 :]:
@@ -111,7 +109,7 @@ def load_checkpoint(path: Path) -> dict[str, Any]:
         checkpoint = torch.load(path, map_location="cpu", weights_only=True)
         version = int(checkpoint["format"])
     except pickle.UnpicklingError:
-        raise DamagedCheckpoint(_why_it_wont_open(path) or f"{path} {_NOT_PLAIN}.") from None
+        raise DamagedCheckpoint(_refusal(path)) from None
     except Exception as error:
         raise DamagedCheckpoint(f"{path} is damaged, or isn't this trainer's checkpoint ({error}).") from None
     if version > FORMAT:
@@ -135,11 +133,16 @@ def _storable(value: Any) -> Any:
     return value.item() if isinstance(value, np.generic) else value  # torch.load refuses numpy's numbers.
 
 
-def _why_it_wont_open(path: Path) -> str | None:
+def _unsafe_names(path: Path) -> list[str]:
     with suppress(Exception):  # The file may be damaged as well.
-        if names := sorted(torch.serialization.get_unsafe_globals_in_checkpoint(path)):
-            return f"{path} {_NOT_PLAIN}: {', '.join(names)}. Keep those out of the model's and the optimizer's state."
-    return None
+        return sorted(torch.serialization.get_unsafe_globals_in_checkpoint(path))
+    return []
+
+
+def _refusal(path: Path) -> str:
+    names = ", ".join(_unsafe_names(path))
+    cure = f": {names}. Keep those out of the model's and the optimizer's state." if names else "."
+    return f"{path} holds objects other than tensors and plain values, so it isn't opened{cure}"
 
 
 def _first_non_finite(snapshot: dict[str, Any]) -> str | None:
