@@ -17,7 +17,7 @@ import psutil
 import torch
 
 from benchmarks.harness import ENV, HERE, hardware, print_markdown
-from benchmarks.starting import Forked, marked_processes, spawn, torchrun, wait_for
+from benchmarks.starting import Forked, marked_processes, spawn, torchrun, wait_for, wait_or_kill
 
 JOB = (
     "recipe=fragile train.batch_size=16 train.ema_decay=0.9 optim.lr=0.01 optim.schedule=cosine data.workers=1 "
@@ -75,11 +75,8 @@ class Job:
     def finish(self) -> dict[str, Any]:
         # No kill is aimed at this start, so it may skip the imports.
         last_start = self._alive() or Forked(self._arguments, self._log, ON_CPUS, HERE, self._ranks, fork_ranks=True)
-        try:
-            if last_start.wait(300) != 0:
-                raise RuntimeError(self._log.read_text())
-        finally:
-            last_start.send_signal(signal.SIGKILL)
+        if wait_or_kill(last_start, 300) != 0:
+            raise RuntimeError(self._log.read_text())
         last, best = (torch.load(self._folder / "checkpoints" / name) for name in ("last.pt", "best.pt"))
         moments = last["optimizers"][0]["state"]
         return {"model": last["model"], "ema": last["ema"], "moments": moments, "best": best["model"]}

@@ -59,6 +59,13 @@ def torchrun(ranks: int, launcher: Sequence[str] = ()) -> list[str]:
     return [*TORCHRUN, *(launcher or ["--standalone"]), f"--nproc-per-node={ranks}", "-m", "trainer"]
 
 
+def wait_or_kill(process: Forked | subprocess.Popen[bytes], seconds: float) -> int | None:
+    try:
+        return process.wait(seconds)
+    finally:
+        process.send_signal(signal.SIGKILL)
+
+
 def wait_for(condition: Callable[[], object], seconds: float = 90, pause: float = 0.02) -> None:
     deadline = time.monotonic() + seconds
     while not condition():

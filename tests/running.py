@@ -2,7 +2,6 @@
 
 import json
 import os
-import signal
 import socket
 import tempfile
 from dataclasses import dataclass
@@ -11,7 +10,7 @@ from pathlib import Path
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from benchmarks.starting import Forked, spawn, torchrun
+from benchmarks.starting import Forked, spawn, torchrun, wait_or_kill
 
 TIMEOUT = 240
 
@@ -53,10 +52,7 @@ def command(arguments, ranks=1, folder="run", check=True, env=None, fresh=False)
         else:
             fork_ranks = not fresh and os.environ.get("CUDA_VISIBLE_DEVICES") == ""
             process = Forked(arguments, log.name, env or {}, Path.cwd(), ranks, fork_ranks)
-        try:
-            result = Result(process.wait(TIMEOUT), log.read(), Path(folder))
-        finally:
-            process.send_signal(signal.SIGKILL)
+        result = Result(wait_or_kill(process, TIMEOUT), log.read(), Path(folder))
     assert result.code == 0 or (result.code and not check), result.output
     return result
 
