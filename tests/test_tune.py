@@ -100,6 +100,11 @@ def test_a_compile_must_repay_itself(steps, overrides):
     assert judge(gpu.tune()).winner.overrides == overrides
 
 
+def test_a_short_budget_goes_to_the_compile_before_any_speed_up_is_turned_off():
+    gpu = MadeUpGpu("", lambda settings: 1300 if settings["compile"] else 1000, seconds=120)
+    assert judge(gpu.tune()).winner.overrides == ["speed.compile=true"]
+
+
 def test_a_winner_that_crashes_when_confirmed_is_dropped():
     rates = iter([2000])
     gpu = MadeUpGpu("", lambda settings: 1000 if settings["channels_last"] else next(rates, 0), seconds=900)

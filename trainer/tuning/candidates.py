@@ -98,16 +98,24 @@ def _neighbours(run: RunRecord) -> Iterator[tuple[str, Any, str]]:
         for size in (5.0, 100.0):
             if rank.gradient_bytes > min(size, facts.config["speed.bucket_mb"]) * 2**20:
                 yield "speed.bucket_mb", size, "the exchange isn't hidden"
-    if rank.devices and facts.strategy != "dp":
-        yield "speed.cuda_graph", facts.setting("cuda_graph") is not True, "the other choice"
-    if rank.devices and rank.convolutions:
-        yield "speed.cudnn_benchmark", not facts.setting("cudnn_benchmark"), "the other choice"
-    if rank.convolutions:
-        yield "speed.channels_last", not facts.setting("channels_last"), "the other choice"
     if not rank.devices:
         yield "speed.threads", max(1, threads // 2), "small steps suit fewer threads"
         yield "speed.threads", max(1, min(2 * threads, cores)), "cores may be free"
+    # Turning a speed-up off seldom gains, and mustn't use up the time that a compile needs.
+    for name in sorted(_switches(run), key=lambda name: facts.setting(name) is True):
+        yield f"speed.{name}", facts.setting(name) is not True, "the other choice"
     if workers:
         yield "data.workers", workers // 2, "workers take cores from the step"
+
+
+def _switches(run: RunRecord) -> Iterator[str]:
+    """The speed-ups that could be on or off for this job, the quickest to try first."""
+    facts, rank = run.facts, run.ranks[0].facts
+    if rank.devices and facts.strategy != "dp":
+        yield "cuda_graph"
+    if rank.devices and rank.convolutions:
+        yield "cudnn_benchmark"
+    if rank.convolutions:
+        yield "channels_last"
     if facts.strategy != "dp" and (facts.setting("compile") or whole_run_seconds(run) > SHORTEST_RUN_TO_COMPILE):
-        yield "speed.compile", facts.setting("compile") is not True, "the other choice"
+        yield "compile"
