@@ -21,7 +21,8 @@ from benchmarks import resnet50_peers as peers
 from benchmarks.harness import Stopwatch, hardware, print_markdown, run_trainer, with_spread
 from trainer.hardware.cpu import read_cpu
 
-FILES, EPOCH_SECONDS = 51_200, 7  # on an H200
+FILES, EPOCH_SECONDS = 51_200, 7.5  # on an H200
+FILLING = 1.2  # epochs that aren't timed with the cache on
 Result = tuple[float, float | None]  # images/s, and the seconds from the start of the process to full speed
 
 
@@ -39,8 +40,8 @@ def with_trainer(root: Path, seconds: float, *overrides: str, forked: bool = Tru
     summary = run_trainer([*job, "train.validate_every=0", *overrides], seconds=seconds, forked=forked)
     print(summary["output"], file=sys.stderr)
     rate = summary["samples_per_second"]
-    if "data.cache=true" in overrides:  # The first epoch fills the cache.
-        later = [point for point in summary["record"].history if point["step"] > 1.2 * FILES / peers.BATCH]
+    if "data.cache=true" in overrides:
+        later = [point for point in summary["record"].history if point["step"] > FILLING * FILES / peers.BATCH]
         if not later:
             raise RuntimeError("The run ended within its first epoch. Raise --seconds.")
         rate = statistics.harmonic_mean([point["samples_per_second"] for point in later])
@@ -65,7 +66,7 @@ def contenders(root: Path, seconds: float) -> dict[str, Callable[[], Result]]:
         "trainer": partial(with_trainer, root, seconds, forked=False),
         "with validation": partial(with_trainer, root, seconds + 2 * EPOCH_SECONDS, "train.validate_every=1"),
         "on 4 cores": partial(on_four_cores, root, seconds),
-        "with the cache": partial(with_trainer, root, seconds + EPOCH_SECONDS, "data.cache=true"),
+        "with the cache": partial(with_trainer, root, seconds + FILLING * EPOCH_SECONDS, "data.cache=true"),
         "under DDP, one rank": partial(with_trainer, root, seconds, "strategy=ddp"),
         "ceiling: plain torch.compile": peer(peers.ceiling),
         "ceiling: the fastest step known": peer(peers.best_ceiling),
