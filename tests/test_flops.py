@@ -59,6 +59,18 @@ def test_a_fused_lstm_counts_like_its_matrix_products(bias):
     assert count_flops(aten._cudnn_rnn_backward, packed, {}, None) == 2 * forward
 
 
+@pytest.mark.gpu
+def test_cudnns_lstm_is_counted_and_grouped_query_attention_is_never_miscounted():
+    layers = nn.LSTM(8, 16, num_layers=2, bidirectional=True).cuda()
+    with FlopCounter() as counter:
+        layers(torch.randn(10, 4, 8, device="cuda", requires_grad=True))[0].sum().backward()
+    assert counter.flops.total() == 3 * 2 * (10 * 4) * 2 * (4 * 16) * ((8 + 16) + (32 + 16))
+    query, shared = (torch.randn(2, heads, 32, 64, device="cuda", dtype=torch.bfloat16) for heads in (4, 2))
+    with FlopCounter() as counter:
+        scaled_dot_product_attention(query, shared, shared, enable_gqa=True)
+    assert counter.missed_some or counter.flops.total() == 2 * 2 * (2 * 4) * 32 * 32 * 64
+
+
 def test_attention_is_counted_on_the_cpu_and_a_sparse_matrixs_zeros_arent():
     with FlopCounter() as counter:
         scaled_dot_product_attention(*torch.randn(3, 2, 4, 32, 16))

@@ -1,6 +1,7 @@
 import weakref
 from contextlib import nullcontext
 
+import pytest
 import torch
 
 from trainer.data.batches import Part
@@ -45,3 +46,17 @@ def test_an_opaque_batch_outlives_the_gpu_work_of_its_step(monkeypatch):
     batches = Prefetcher(iter([*range(5), None, *range(5)]), finish, torch.device("cuda"))
     assert [batch is None for batch in batches] == [False] * 5 + [True] + [False] * 5
     assert alive_at_wait == [True] * (10 - AHEAD)
+
+
+@pytest.mark.gpu
+def test_a_slow_step_reads_its_own_opaque_batch_on_a_real_card():
+    def finish(number):
+        graph = Graph()
+        graph.nodes = torch.full((1 << 16,), number, device="cuda")
+        return [Part(graph, 1)]
+
+    seen = []
+    for (part,) in Prefetcher(iter(range(20)), finish, torch.device("cuda", 0)):
+        torch.cuda._sleep(10_000_000)
+        seen.append(part.data.nodes.max())
+    assert torch.stack(seen).tolist() == list(range(20))
