@@ -15,8 +15,12 @@ from benchmarks.chaos import JOB, Job, is_identical
 from benchmarks.harness import ENV, HERE, ROOT, hardware, print_markdown
 from benchmarks.starting import spawn, wait_for
 
-EPOCHS = 150
+EPOCHS = 250  # enough to outlast the 30 s between Slurm's looks at the time limits
 NODES = ("first", "second")
+INTERRUPTIONS = {
+    "pre-empted": "sbatch --partition=urgent --nodes=2 --output=/dev/null --wrap=true",
+    "near its time limit": "scontrol update job={job} TimeLimit=2",
+}
 CONFIG = """
 ClusterName=loopback
 SlurmctldHost={host}(127.0.0.1)
@@ -72,17 +76,17 @@ def call(command: str) -> str:
 
 def observe(folder: Path) -> Iterator[list[object]]:
     expected = Job(folder / "whole", 2, EPOCHS).finish()["model"]
-    # Slurm may signal up to a minute early, so the limit's signal comes at once.
-    for name, options in (("pre-empted", ""), ("near its time limit", "--time=2")):
+    for name, interruption in INTERRUPTIONS.items():
         run, log = folder / name[:4], folder / f"{name[:4]}.out"
         script = f"{ROOT}/launch/slurm.sh {JOB} train.epochs={EPOCHS} run.dir={run}"
-        job = call(f"sbatch --parsable --nodes=2 --output={log} {options} {script}")
-        if not options:
-            wait_for(lambda: any(run.glob("checkpoints/step-*")))  # noqa: B023
-            call("sbatch --partition=urgent --nodes=2 --output=/dev/null --wrap=true")
+        job = call(f"sbatch --parsable --nodes=2 --output={log} --time=30 {script}")
+        # A signal during the imports would leave nothing to save or resume.
+        wait_for(lambda: any(run.glob("checkpoints/step-*")))  # noqa: B023
+        call(interruption.format(job=job))
         wait_for(lambda: "Restarts=1" in call(f"scontrol show job {job}"), 200, 1)  # noqa: B023
         wait_for(lambda: call(f"squeue -h -j {job} -o %T") == "PENDING", 60, 1)  # noqa: B023
-        call(f"scontrol update job={job} TimeLimit=30 StartTime=now")  # Slurm would hold it for two minutes.
+        # Slurm would hold it for two minutes. Started at once, it can meet its own revoked credential.
+        call(f"scontrol update job={job} TimeLimit=30 StartTime=now+5")
         wait_for(lambda: not call(f"squeue -h -j {job}"), 400, 1)  # noqa: B023
         saved, resumed = (re.findall(rf"{words} at step (\d+)", log.read_text()) for words in ("Saved", "last.pt"))
         state = re.findall(r"JobState=(\w+)", call(f"scontrol show job {job}"))
