@@ -3,17 +3,23 @@ import json
 import shutil
 import signal
 from pathlib import Path
+from unittest import mock
 
 import psutil
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from torch import nn
 
 from benchmarks.starting import Forked, wait_for
 from tests.records import rank, run
 from tests.running import Result, command, train
 from trainer import UserError
 from trainer.config.compose import load
+from trainer.measure.inspection import SYNC_STEP, Inspector
+from trainer.measure.records import RankFacts, RunFacts
+from trainer.measure.timeline import Timeline
 from trainer.outputs.scaling_report import curve_html, read_curve, write_curve
 from trainer.outputs.scaling_tables import remarks
 from trainer.outputs.stored import read_records, write_records
@@ -106,14 +112,45 @@ def test_only_the_exchange_that_outlasts_backward_is_projected():
     assert Link("", 8, 10).all_reduce_seconds(8e6, 8) == pytest.approx(14 * (1e-3 + 1e-5))
 
 
+@pytest.mark.parametrize(
+    ("devices", "cores", "threads", "lost"),
+    [([], 1.0, 1, 0.015), ([], 0.0, 1, 0), ([], 4.0, 4, 0.015 / 4), (["a GPU"], 1.0, 1, 0)],
+)
+def test_busy_cpu_ranks_pay_for_the_exchange_that_backward_hides(devices, cores, threads, lost):
+    record = job(2560)
+    record.ranks[0].facts.devices, record.ranks[0].facts.threads = devices, threads
+    record.ranks[0].measured.readings["process_cores"] = [cores, 100]
+    step = StepProfile(100, 0.3, 0.2, [[60e6, 0.15], [40e6, 0.0]], 0, profile_step(record).cost_of_a_core)
+    # The first bucket is hidden for its 60 ms, in which it needs a quarter of a core.
+    projected = project(step, Link("", 8, 0), 2, local=Link("", 32, 0))
+    assert projected.samples_per_second == pytest.approx(200 / (0.34 + lost))
+
+
 def test_buckets_are_measured_in_the_order_that_they_fill():
     shutil.copy(Path(__file__).parents[1] / "benchmarks/known_truth.py", ".")
     record = read_records(
-        train("recipe=known_truth recipe.layers=4 recipe.width=512 speed.bucket_mb=2 train.max_steps=9").folder
+        train("recipe=known_truth recipe.layers=4 recipe.width=512 speed.bucket_mb=2 train.max_steps=2").folder
     )
     # Of 11 products, 4 are forward and 2 belong to each layer's backward but the first's.
     assert record.ranks[0].facts.buckets == [[2 << 20, pytest.approx(3 / 11, abs=1e-3)], [2 << 20, 0]]
     assert profile_step(record).samples == 64
+
+
+def test_on_a_cpu_work_without_flops_delays_a_bucket():
+    model = nn.Sequential(*(nn.Linear(4, 4, bias=False) for _ in range(2)))
+    facts, clock = RankFacts(), [0.0]
+    about = RunFacts("", config={"speed.bucket_mb": 1e-6})
+    inspector = Inspector(facts, about, Timeline(torch.device("cpu")), model, None)
+
+    def spend(seconds):
+        clock[0] += seconds
+
+    with mock.patch("trainer.measure.probes.perf_counter", lambda: clock[0]), inspector.probe(SYNC_STEP, 1):
+        output = model[1](hidden := model[0](torch.ones(1, 4)))
+        output.register_hook(lambda _: spend(3))
+        hidden.register_hook(lambda _: spend(1))
+        output.sum().backward()
+    assert facts.buckets == [[64, 0.25], [64, 0]]
 
 
 def test_a_what_if_run_can_contradict_the_ledger():
@@ -183,6 +220,8 @@ assert not torch.cuda._is_in_bad_fork() and "PYTORCH_NVML_BASED_CUDA_CHECK" not 
 """)
     command(["scale", *QUICK, "recipe=forked", "scale.world_sizes=[1]", "scale.what_if=false", "run.dir=run"])
     assert read_records(Path("run/trials/001")).samples_per_second > 0
+    if not torch.cuda.is_available():  # A projection of CPU ranks needs it, even from one.
+        assert read_curve(Path("run")).projections[0].link.name == "this host's link"
 
 
 @pytest.mark.parametrize(("what_if", "batches"), [("repeated_batch", 1), ("loader_alone", 0)])

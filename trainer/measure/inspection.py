@@ -29,7 +29,7 @@ class Inspector:
 
     def probe(self, steps_done: int, samples: int) -> ExitStack:
         """To be closed when the step ends."""
-        probes = ExitStack()
+        probes, capacity = ExitStack(), self._run.config.get("speed.bucket_mb", 25) * 2**20
         if steps_done == 0 and self._can_count_flops():
             counter = self._counter = probes.enter_context(FlopCounter())
 
@@ -38,16 +38,25 @@ class Inspector:
                 if counter.missed_some or _has_compiled():
                     return
                 self._facts.flops_per_sample = {dtype: flops / samples for dtype, flops in counter.flops.items()}
-                self._facts.buckets = counter.buckets(self._run.config.get("speed.bucket_mb", 25) * 2**20)
+                self._facts.buckets = counter.buckets(capacity)
 
             probes.callback(keep)
         elif steps_done == SYNC_STEP and self._facts.devices:
             self._facts.syncs = probes.enter_context(find_syncs())
+        elif steps_done == SYNC_STEP and self._can_count_flops():
+            # On a CPU, layers with many weights and few positions take far longer than their FLOPs say.
+            timer = self._counter = probes.enter_context(FlopCounter(timed=True))
+
+            def keep_times() -> None:
+                if not _has_compiled():
+                    self._facts.buckets = timer.buckets(capacity) or self._facts.buckets
+
+            probes.callback(keep_times)
         return probes
 
     def restart_step(self) -> None:
         if self._counter:
-            self._counter.flops.clear()
+            self._counter.restart()
 
     def consider_sampling(self, record: RankRecord) -> None:
         """Look at the kernels once, unasked, if the GPU is busy and achieves little. The profiler has a cost."""

@@ -10,6 +10,7 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from time import perf_counter
 from typing import Any
 
 import torch
@@ -31,27 +32,34 @@ class FlopCounter(TorchDispatchMode):
         """Otherwise torch.compile skips what it meets under this mode, in torch 2.11 for the rest of the run."""
         return True
 
-    def __init__(self) -> None:
+    def __init__(self, timed: bool = False) -> None:
+        """FLOPs are the gradients' clock, unless `timed`: the host's times mislead in a first step and on a GPU."""
         super().__init__()
         self.flops: Counter[str] = Counter()
         self.convolutions = False
         self.missed_some = False
-        self._gradients: dict[int, tuple[int, int]] = {}  # by parameter: FLOPs until its gradient, and its bytes
+        self._timed, self._start = timed, perf_counter()
+        self._gradients: dict[int, tuple[float, int]] = {}  # by parameter: the clock at its gradient, and its bytes
+
+    def restart(self) -> None:
+        self.flops.clear()
+        self._start = perf_counter()
 
     def buckets(self, capacity: float) -> list[list[float]]:
-        """For RankFacts. FLOPs are the clock, since a first step's times mislead."""
+        """For RankFacts."""
         buckets: list[list[float]] = []
         ready = sorted(self._gradients.values(), key=lambda gradient: gradient[0])
-        for flops, size in ready:
+        for moment, size in ready:
             held = buckets.pop()[0] if buckets and buckets[-1][0] < capacity else 0
-            buckets.append([held + size, round(1 - flops / ready[-1][0], 4) if ready[-1][0] else 0.0])
+            buckets.append([held + size, round(1 - moment / ready[-1][0], 4) if ready[-1][0] else 0.0])
         return buckets
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         # Not with hooks on the parameters: once removed, those still take the GIL in every backward pass.
         if isinstance(parameter := getattr(torch._C._current_autograd_node(), "variable", None), torch.nn.Parameter):
-            self._gradients[id(parameter)] = self.flops.total(), parameter.numel() * parameter.element_size()
+            moment = perf_counter() - self._start if self._timed else self.flops.total()
+            self._gradients[id(parameter)] = moment, parameter.numel() * parameter.element_size()
         operator = getattr(func, "overloadpacket", None)
         self.convolutions |= operator is torch.ops.aten.convolution_backward
         flops = None if operator is None else count_flops(operator, args, kwargs or {}, result)

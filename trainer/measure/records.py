@@ -28,7 +28,7 @@ class RankFacts:
     threads: int = 1
     workers: int = 0
     gradient_bytes: int = 0
-    # DDP's buckets in the order that they fill: bytes, and the share of the step's FLOPs that is still to run then.
+    # DDP's buckets in the order that they fill: bytes, and the share of forward and backward still to run then.
     buckets: list[list[float]] = field(default_factory=list)
     flops_per_sample: dict[str, float] = field(default_factory=dict)  # by the dtype that they ran in
     convolutions: bool = False

@@ -1,7 +1,7 @@
 """A model of DDP on more devices than were measured, with the batch per device held fixed.
 
 Each bucket is all-reduced round a ring once backward has filled it and the link is free. What is still on the wire
-when backward ends is added to the measured step.
+when backward ends is added to the measured step. On CPU ranks, so is the cores' work on what was sent before that.
 """
 
 from dataclasses import dataclass
@@ -40,6 +40,7 @@ class StepProfile:
     backward_seconds: float  # of the last micro-batch, which is the only one that hides an exchange
     buckets: list[list[float]]  # bytes, and the seconds of backward that remain when it is full
     loader_seconds: float  # on the CPU
+    cost_of_a_core: float = 0.0  # seconds that the step loses for each that a core is taken from it
 
 
 @dataclass(frozen=True)
@@ -64,14 +65,19 @@ def profile_step(run: RunRecord) -> StepProfile:
     loading = tally.count("load_cpu_seconds") / tally.wall or tally.reading("worker_cores") or 0.0
     loading = loading if facts.workers else tally.count("data_cpu_seconds") / tally.wall
     alone = step * (1 - tally.share("waiting", *GROUPS["communication"]))
-    return StepProfile(tally.samples / tally.steps, alone, last, buckets, loading * step)
+    busy = 0.0 if facts.devices else min(1.0, (tally.reading("process_cores") or 0.0) / facts.threads)
+    return StepProfile(tally.samples / tally.steps, alone, last, buckets, loading * step, busy / facts.threads)
 
 
-def project(step: StepProfile, link: Link, devices: int) -> Projection:
+def project(step: StepProfile, link: Link, devices: int, local: Link | None = None) -> Projection:
+    """Between CPU ranks the host's `local` link has no wire, so its speed is what a core can send."""
     done = -step.backward_seconds  # Backward ends at 0.
     for size, remaining in step.buckets:
         done = max(done, -remaining) + link.all_reduce_seconds(size, devices)
-    seconds = step.seconds + max(0.0, done)
+    seconds = step.seconds + (exposed := max(0.0, done))
+    if local:
+        hidden = sum(link.all_reduce_seconds(size, devices) for size, _ in step.buckets) - exposed
+        seconds += hidden * min(1.0, link.gbps / local.gbps) * step.cost_of_a_core
     cores = min(devices, GPUS_PER_NODE) * step.loader_seconds / seconds
     return Projection(link, devices, devices * step.samples / seconds, step.seconds / seconds, cores)
 
@@ -84,4 +90,4 @@ def project_all(step: StepProfile, local: Link | None, given: Link | None) -> li
         *((link, within) for link in (local, NVLINK, PCIE)),
     ]
     plans += [(link, across) for link in NETWORKS]
-    return [project(step, link, devices) for link, counts in plans if link for devices in counts]
+    return [project(step, link, devices, local) for link, counts in plans if link for devices in counts]

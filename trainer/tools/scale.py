@@ -125,8 +125,8 @@ class _Survey:
             return
         # The first of the largest is at the usual batch.
         largest = max((setup for setup in self._setups if setup.runs), key=lambda setup: setup.devices)
-        if largest.devices > 1 and self._has_time():
-            self._measure_link(largest.devices)
+        if (largest.devices > 1 or not self._gpus) and self._has_time():
+            self._measure_link(max(2, largest.devices))
         for name in TITLES if self._scale.what_if else ():
             if (name != "no_exchange" or largest.processes > 1) and self._has_time():
                 self._what_if(name, largest)
