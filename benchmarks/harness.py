@@ -128,9 +128,9 @@ def fit_lightning(
     return watch
 
 
-def with_spread(values: Sequence[float]) -> str:
-    spread = f" ({min(values):,.0f} to {max(values):,.0f})" if len(values) > 1 else ""
-    return f"{statistics.median(values):,.0f}{spread}"
+def with_spread(values: Sequence[float], digits: int = 0) -> str:
+    spread = f" ({min(values):,.{digits}f} to {max(values):,.{digits}f})" if len(values) > 1 else ""
+    return f"{statistics.median(values):,.{digits}f}{spread}"
 
 
 def print_markdown(titles: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

@@ -1,13 +1,17 @@
 """`python -m benchmarks.projection`: projections against real runs on a slow link, and against NVIDIA's figures."""
 
+import argparse
 import json
 import re
 import tempfile
+import uuid
 from collections.abc import Iterator
 from pathlib import Path
+from statistics import median
 
-from benchmarks.harness import HERE, hardware, print_markdown, run_trainer
+from benchmarks.harness import HERE, hardware, print_markdown, run_trainer, with_spread
 from benchmarks.namespaces import Host, two_hosts
+from trainer.checkup.links import measure_local_link
 from trainer.scaling.projection import BACKWARD_SHARE, NVLINK, Link, StepProfile, profile_step, project
 
 COMMON = ["speed.threads=1", "data.workers=0", "trial.seconds=6"]
@@ -22,31 +26,49 @@ PUBLISHED = {"AMP": (2470, 16621), "TF32": (938, 7248)}
 PUBLISHED_BATCH = 256
 
 
-def on_both(hosts: list[Host], arguments: list[str]) -> None:
-    if any(agent.wait(300) for agent in [host.start(arguments, RESTARTS="0") for host in hosts]):
+def on_both(hosts: list[Host], arguments: list[str]) -> Path:
+    """Returns the run's folder."""
+    name = uuid.uuid4().hex
+    if any(agent.wait(300) for agent in [host.start([*arguments, f"run.dir={name}"], RESTARTS="0") for host in hosts]):
         raise RuntimeError(hosts[0].output())
+    return hosts[0].folder / name
 
 
-def over_slow_links() -> Iterator[list[object]]:
-    steps = {name: profile_step(run_trainer([*job.split(), *COMMON], cwd=HERE)["record"]) for name, job in JOBS.items()}
-    with tempfile.TemporaryDirectory() as folder, two_hosts(Path(folder)) as hosts:
-        for megabits in MEGABITS:
-            for host in hosts:
-                host.limit(megabits)
-            on_both(hosts, ["doctor", "run.dir=doctor"])
-            text = json.loads((hosts[0].folder / "doctor/doctor.json").read_text())["checks"][-1]["text"]
-            link = Link("", *(float(n.replace(",", "")) for n in re.findall(r"([\d.,]+) (?:Gbit|us)", text)))
-            for number, (name, job) in enumerate(JOBS.items()):
-                on_both(hosts, [*job.split(), *COMMON, f"run.dir={megabits}-{number}"])
-                real = json.loads((hosts[0].folder / f"{megabits}-{number}/summary.json").read_text())[
-                    "samples_per_second"
-                ]
-                projected, alone = (
-                    project(steps[name], link, 2).samples_per_second,
-                    steps[name].samples / steps[name].seconds,
-                )
-                rates = [f"{rate:.1f}" for rate in (alone, projected, real)]
-                yield [name, megabits, f"{1e3 * link.gbps:.0f}", *rates, f"{projected / real - 1:+.1%}"]
+def two_ranks(hosts: list[Host], arguments: list[str]) -> float:
+    return json.loads((on_both(hosts, arguments) / "summary.json").read_text())["samples_per_second"]
+
+
+def limit(hosts: list[Host], megabits: int) -> list[Host]:
+    for host in hosts:
+        host.limit(megabits)
+    return hosts
+
+
+def read_link(hosts: list[Host]) -> Link:
+    text = json.loads((on_both(hosts, ["doctor"]) / "doctor.json").read_text())["checks"][-1]["text"]
+    return Link("", *(float(n.replace(",", "")) for n in re.findall(r"([\d.,]+) (?:Gbit|us)", text)))
+
+
+def over_slow_links(hosts: list[Host], rounds: int) -> Iterator[list[object]]:
+    links = {megabits: read_link(limit(hosts, megabits)) for megabits in MEGABITS}
+    reading = measure_local_link(2, on_gpu=False, seconds=60)
+    assert reading.gbps and reading.latency_us, reading.problem
+    local = Link("", reading.gbps, reading.latency_us)
+    for name, job in JOBS.items():
+        arguments, steps, apart = [*job.split(), *COMMON], [], []
+        real: dict[int, list[float]] = {megabits: [] for megabits in MEGABITS}
+        for _ in range(rounds):  # in turns, since the cores' speed drifts
+            # DDP's own step, which is what `scale scale.world_sizes=[1]` projects from.
+            steps.append(profile_step(run_trainer([*arguments, "strategy=ddp"], cwd=HERE)["record"]))
+            for megabits in MEGABITS:
+                real[megabits].append(two_ranks(limit(hosts, megabits), arguments))
+            apart.append(two_ranks(hosts, [*arguments, "trial.what_if=no_exchange"]))
+        alone = [step.samples / step.seconds for step in steps]
+        for megabits, link in links.items():
+            projected = [project(step, link, 2, local).samples_per_second for step in steps]
+            rates = [with_spread(values, digits=1) for values in (alone, apart, projected, real[megabits])]
+            error = median(projected) / median(real[megabits]) - 1
+            yield [name, megabits, f"{1e3 * link.gbps:.0f}", *rates, f"{error:+.1%}"]
 
 
 def against_published() -> Iterator[list[object]]:
@@ -73,9 +95,12 @@ def against_published() -> Iterator[list[object]]:
 
 
 if __name__ == "__main__":
-    print_markdown(
-        ["job", "Mbit/s", "doctor's", "one rank", "two, projected", "two, measured", "error"], over_slow_links()
-    )
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=5)
+    rounds = parser.parse_args().rounds
+    titles = ["job", "Mbit/s", "doctor's", "one rank", "two, no exchange", "two, projected", "two, measured", "error"]
+    with tempfile.TemporaryDirectory() as folder, two_hosts(Path(folder)) as hosts:
+        print_markdown(titles, over_slow_links(hosts, rounds))
     titles = ["", "1 GPU", "8, projected", "8, published", "lost a step", "the whole exchange"]
     print_markdown(titles, against_published())
     print(hardware())
