@@ -9,6 +9,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from statistics import median
 
+import psutil
+
 from benchmarks.harness import HERE, hardware, print_markdown, run_trainer, with_spread
 from benchmarks.namespaces import Host, two_hosts
 from trainer.checkup.links import measure_local_link
@@ -57,18 +59,20 @@ def over_slow_links(hosts: list[Host], rounds: int) -> Iterator[list[object]]:
     for name, job in JOBS.items():
         arguments, steps, apart = [*job.split(), *COMMON], [], []
         real: dict[int, list[float]] = {megabits: [] for megabits in MEGABITS}
+        psutil.cpu_times_percent()
         for _ in range(rounds):  # in turns, since the cores' speed drifts
             # DDP's own step, which is what `scale scale.world_sizes=[1]` projects from.
             steps.append(profile_step(run_trainer([*arguments, "strategy=ddp"], cwd=HERE)["record"]))
             for megabits in MEGABITS:
                 real[megabits].append(two_ranks(limit(hosts, megabits), arguments))
             apart.append(two_ranks(hosts, [*arguments, "trial.what_if=no_exchange"]))
+        stolen = psutil.cpu_times_percent().steal  # by a hypervisor; each host is meant to have a whole core
         alone = [step.samples / step.seconds for step in steps]
         for megabits, link in links.items():
             projected = [project(step, link, 2, local).samples_per_second for step in steps]
             rates = [with_spread(values, digits=1) for values in (alone, apart, projected, real[megabits])]
             error = median(projected) / median(real[megabits]) - 1
-            yield [name, megabits, f"{1e3 * link.gbps:.0f}", *rates, f"{error:+.1%}"]
+            yield [name, megabits, f"{1e3 * link.gbps:.0f}", *rates, f"{error:+.1%}", f"{stolen:.1f}%"]
 
 
 def against_published() -> Iterator[list[object]]:
@@ -100,7 +104,7 @@ if __name__ == "__main__":
     rounds = parser.parse_args().rounds
     titles = ["job", "Mbit/s", "doctor's", "one rank", "two, no exchange", "two, projected", "two, measured", "error"]
     with tempfile.TemporaryDirectory() as folder, two_hosts(Path(folder)) as hosts:
-        print_markdown(titles, over_slow_links(hosts, rounds))
+        print_markdown([*titles, "CPU time stolen"], over_slow_links(hosts, rounds))
     titles = ["", "1 GPU", "8, projected", "8, published", "lost a step", "the whole exchange"]
     print_markdown(titles, against_published())
     print(hardware())
