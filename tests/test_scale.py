@@ -129,8 +129,9 @@ def test_busy_cpu_ranks_pay_for_the_exchange_that_backward_hides(devices, cores,
 def test_buckets_are_measured_in_the_order_that_they_fill():
     shutil.copy(Path(__file__).parents[1] / "benchmarks/known_truth.py", ".")
     record = read_records(
-        train("recipe=known_truth recipe.layers=4 recipe.width=512 speed.bucket_mb=2 train.max_steps=2").folder
+        train("recipe=known_truth recipe.layers=4 recipe.width=512 speed.bucket_mb=2 train.max_steps=8").folder
     )
+    # FLOPs are the clock: so short a run measures its third step, which timing the buckets would slow.
     # Of 11 products, 4 are forward and 2 belong to each layer's backward but the first's.
     assert record.ranks[0].facts.buckets == [[2 << 20, pytest.approx(3 / 11, abs=1e-3)], [2 << 20, 0]]
     assert profile_step(record).samples == 64

@@ -131,7 +131,7 @@ class Monitor:
             shapes = tuple([tensor.shape for tensor in tensors(batch)[:4]])
             samples = size(batch) if size else shapes[0][0] if shapes and shapes[0] else 1
             done = self.step - self.run.facts.first_step
-            probes = self._inspector.probe(done, samples) if done <= SYNC_STEP else None
+            probes = self._inspector.probe(done, samples, self.is_warming_up) if done <= SYNC_STEP else None
             abandoned = True
             try:
                 yield batch

@@ -27,7 +27,7 @@ class Inspector:
         self._trace: Trace | None = None
         self._traced = self.wants_trace
 
-    def probe(self, steps_done: int, samples: int) -> ExitStack:
+    def probe(self, steps_done: int, samples: int, warming_up: bool = True) -> ExitStack:
         """To be closed when the step ends."""
         probes, capacity = ExitStack(), self._run.config.get("speed.bucket_mb", 25) * 2**20
         if steps_done == 0 and self._can_count_flops():
@@ -43,7 +43,7 @@ class Inspector:
             probes.callback(keep)
         elif steps_done == SYNC_STEP and self._facts.devices:
             self._facts.syncs = probes.enter_context(find_syncs())
-        elif steps_done == SYNC_STEP and self._can_count_flops():
+        elif steps_done == SYNC_STEP and warming_up and self._can_count_flops():
             # On a CPU, layers with many weights and few positions take far longer than their FLOPs say.
             timer = self._counter = probes.enter_context(FlopCounter(timed=True))
 
