@@ -9,18 +9,22 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
 from trainer import Recipe, UserError, notice, suggest
-from trainer.images import CenterCrop, ImageFiles, ImageFolder, RandomResizedCrop, find_classes
+from trainer.images import CenterCrop, ImageFiles, ImageFolder, find_classes
+from trainer.recipes.augmentation import Augmentation
 from trainer.recipes.demo_data import demo_photos
 from trainer.recipes.mixing import mix
 from trainer.recipes.pretrained import load_matching, read_weights
 
+ONE_SIZE = ("vit_", "maxvit_")  # They take only the size that they were built for.
 
-class ImageClassification(Recipe):
+
+class ImageClassification(Augmentation, Recipe):
     """data.path holds train/CLASS/ and val/CLASS/ folders, or only CLASS/ folders, of which 10% is held out."""
 
     arch: str = "resnet50"
     image_size: int = 224
-    val_resize: int | None = None  # the shorter side before the centre crop; image_size / 0.875 by default
+    val_crop_size: int | None = None  # image_size by default
+    val_resize: int | None = None  # the shorter side before the centre crop; that crop / 0.875 by default
     weights: str | None = None  # torchvision's name for them, such as DEFAULT, or a file
     label_smoothing: float = 0.0
     mixup: float = 0.0  # the Beta distribution's alpha, such as 0.2
@@ -51,9 +55,12 @@ class ImageClassification(Recipe):
     def dataset(self, split: str) -> ImageFolder | None:
         train, val = self.files
         if split == "train":
-            return ImageFolder(train, RandomResizedCrop(self.image_size))
-        crop = CenterCrop(self.image_size, self.val_resize or round(self.image_size / 0.875))
-        return ImageFolder(val, crop) if val else None
+            crop, *transforms = self.training_transforms(self.image_size)
+            return ImageFolder(train, [crop, *transforms] if transforms else crop)
+        size = self.image_size if self.val_crop_size is None else self.val_crop_size
+        if size < 1 or (size != self.image_size and self.arch.startswith(ONE_SIZE)):
+            raise UserError(f"{self.arch} can't take recipe.val_crop_size={size}. Leave it out.")
+        return ImageFolder(val, CenterCrop(size, self.val_resize or round(size / 0.875))) if val else None
 
     def model(self) -> nn.Module:
         options: dict[str, Any] = {"num_classes": len(self.files[0].classes)}

@@ -1,3 +1,4 @@
+import os
 import shutil
 from pathlib import Path
 
@@ -7,11 +8,17 @@ from hypothesis import settings
 
 settings.register_profile("seeded", derandomize=True, max_examples=50, deadline=None, database=None)
 settings.load_profile("seeded")
+if not torch.cuda.device_count():
+    os.environ["TRITON_INTERPRET"] = "1"  # Triton then runs the image kernels on the CPU.
 
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.device_count():
         pytest.skip("needs a GPU")
+    if item.get_closest_marker("interpreted") and "TRITON_INTERPRET" not in os.environ:
+        pytest.skip("the same test runs on the GPU")
+    if item.get_closest_marker("interpreted"):
+        pytest.importorskip("triton")
 
 
 @pytest.fixture(autouse=True)

@@ -3,14 +3,29 @@
 from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
 from PIL import Image
+from torch.utils.data import default_collate
 
+from trainer.data.buffers import SharedBuffers
 from trainer.data.order import Ticket
+from trainer.data.sources import Assembly, SampleSource
 from trainer.images import ImageFolder, find_images
 from trainer.images.bad_files import BadFiles
 from trainer.images.cache import GpuCache, HostCache
 from trainer.images.cpu_source import CpuImageSource, ImageFormat
+from trainer.images.decode import decoded_bytes
+from trainer.images.image_set import recognize
+from trainer.images.nvjpeg import Decoder
+
+# Workers decode for the first two. Without a GPU, Triton interprets the kernels.
+KERNEL_PATHS = [
+    pytest.param("interpreted", marks=pytest.mark.interpreted),
+    pytest.param("workers", marks=pytest.mark.gpu),
+    pytest.param("gpu", marks=pytest.mark.gpu),
+]
+PATHS = ["cpu", *KERNEL_PATHS]
 
 
 def picture(seed=0, size=(96, 64)):
@@ -32,17 +47,44 @@ def class_tree(root, count=10, classes=("ant", "bee"), size=(48, 40)):
             save(f"{root}/{name}/{index}.jpg", Image.blend(picture(index, size), tint, 0.6))
 
 
-def batches(folder, crop, path, cache=False, epochs=1):
-    """The folder as one [N, H, W, 3] batch in 0..255 per epoch, by the "cpu" or the "gpu" path, and its bad files."""
-    dataset = ImageFolder(find_images(folder), crop, mean=(0, 0, 0), std=(1 / 255,) * 3)
-    form = ImageFormat(torch.device("cuda:0" if path == "gpu" else "cpu"), torch.float32, True)
-    bad, size = BadFiles(len(dataset), 0.5, True, {}), dataset.decoded_bytes()
-    if path == "gpu":
-        from trainer.images.gpu_source import GpuImageSource
+def grainy(seed=0, size=(96, 64)):
+    """With detail down to the pixel, so that a wrong filter or a shift shows too."""
+    noise = np.random.default_rng(seed).normal(0, 20, (size[1], size[0], 3))
+    return Image.fromarray((np.asarray(picture(seed, size)) * 0.8 + 20 + noise).clip(0, 255).astype(np.uint8))
 
-        source = GpuImageSource(dataset, 0, form, bad, GpuCache(len(dataset), size, form.device) if cache else None)
-    else:
-        source = CpuImageSource(dataset, 0, form, bad, HostCache("test", len(dataset), size) if cache else None)
+
+def make_source(dataset, path, cache=False, training=True):
+    """A source by one of the PATHS, and its record of bad files."""
+    device = torch.device("cpu" if path in ("cpu", "interpreted") else "cuda:0")
+    form = ImageFormat(device, torch.float32, isinstance(dataset, ImageFolder))
+    images = recognize(dataset)
+    bad, size = BadFiles(len(dataset), 0.5, training, {}), 2 * decoded_bytes(images)
+    if path == "cpu":
+        return CpuImageSource(dataset, 0, form, bad, HostCache("test", len(dataset), size) if cache else None), bad
+    from trainer.images.gpu_source import GpuImageSource
+
+    kept = None
+    if cache:
+        on_device = path == "gpu" or cache == "gpu"
+        kept = GpuCache(len(dataset), size, device) if on_device else HostCache("test", len(dataset), size)
+    decoder = Decoder(device) if path == "gpu" else None
+    return GpuImageSource(images, 0, form, bad, decoder, kept, SharedBuffers(0, 2)), bad
+
+
+def whole_batch(source, count, epoch=0):
+    (part,) = source.finish(source.load(Ticket(epoch, np.arange(count))))
+    return [tensor.cpu() for tensor in part.data]
+
+
+def batches(folder, crop, path, cache=False, epochs=1):
+    """The folder as one [N, H, W, 3] batch in 0..255 per epoch, and its bad files."""
+    dataset = ImageFolder(find_images(folder), crop, mean=(0, 0, 0), std=(1 / 255,) * 3)
+    source, bad = make_source(dataset, path, cache)
     for epoch in range(epochs):
-        (part,) = source.finish(source.load(Ticket(epoch, np.arange(len(dataset)))))
-        yield part.data[0].permute(0, 2, 3, 1).cpu().numpy(), bad.found
+        yield whole_batch(source, len(dataset), epoch)[0].permute(0, 2, 3, 1).numpy(), bad.found
+
+
+def own_samples(dataset, epoch=0):
+    """The whole data set through its own __getitem__, seeded as the trainer's CPU path does it."""
+    assembly = Assembly(default_collate, 1, torch.device("cpu"), False)
+    return whole_batch(SampleSource(dataset, assembly, 0), len(dataset), epoch)

@@ -8,16 +8,17 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from tests.pictures import batches, class_tree, picture, save
+from tests.pictures import PATHS, batches, class_tree, picture, save
 from tests.running import train
-from tests.test_images import PATHS, SMALL
+from tests.test_images import SMALL
 from trainer import UserError
 from trainer.images import CenterCrop, find_classes, find_images, read_rgb
 from trainer.images.decode import BadImage
 
-CLEAN = picture(size=(64, 64))
+SIDE = 128  # Smaller files wouldn't go to nvJPEG.
+CLEAN = picture(size=(SIDE, SIDE))
 GRAY, BINARY, FEW = CLEAN.convert("L"), CLEAN.convert("L").point(lambda v: 255 * (v > 127)), CLEAN.quantize(64)
-HALF_CLEAR = np.dstack([np.asarray(CLEAN), np.repeat([[0] * 32 + [255] * 32], 64, 0)]).astype(np.uint8)
+HALF_CLEAR = np.dstack([np.asarray(CLEAN), np.repeat([[0] * 64 + [255] * 64], SIDE, 0)]).astype(np.uint8)
 ON_WHITE = Image.fromarray(np.where(HALF_CLEAR[..., 3:] > 0, HALF_CLEAR[..., :3], 255).astype(np.uint8))
 FINE = {"quality": 98, "subsampling": 0}
 
@@ -31,15 +32,24 @@ def turned(tag):
 # name: (what is saved, how, what a viewer shows)
 FORMS = {
     "baseline.jpg": (CLEAN, FINE, CLEAN),
+    "422.jpg": (CLEAN, FINE | {"subsampling": 1}, CLEAN),
+    "420.jpg": (CLEAN, FINE | {"subsampling": 2}, CLEAN),
+    "restart markers.jpg": (CLEAN, FINE | {"restart_marker_rows": 1, "optimize": True}, CLEAN),
+    "motion photo.jpg": (CLEAN, FINE, CLEAN),
     "progressive.jpg": (CLEAN, FINE | {"progressive": True}, CLEAN),
     "stored as rgb.jpg": (CLEAN, FINE | {"keep_rgb": True}, CLEAN),
     "cmyk.jpg": (CLEAN.convert("CMYK"), FINE, CLEAN),
     "gray.jpg": (GRAY, FINE, GRAY),
     "exif6.jpg": (CLEAN.transpose(Image.ROTATE_90), FINE | turned(6), CLEAN),
     "exif2.jpg": (CLEAN.transpose(Image.FLIP_LEFT_RIGHT), FINE | turned(2), CLEAN),
+    "exif3.jpg": (CLEAN.transpose(Image.ROTATE_180), FINE | turned(3), CLEAN),
+    "exif4.jpg": (CLEAN.transpose(Image.FLIP_TOP_BOTTOM), FINE | turned(4), CLEAN),
+    "exif5.jpg": (CLEAN.transpose(Image.TRANSPOSE), FINE | turned(5), CLEAN),
+    "exif7.jpg": (CLEAN.transpose(Image.TRANSVERSE), FINE | turned(7), CLEAN),
+    "exif8.jpg": (CLEAN.transpose(Image.ROTATE_270), FINE | turned(8), CLEAN),
     "exif8.tif": (CLEAN.transpose(Image.ROTATE_270), turned(8), CLEAN),
     "exif3.png": (CLEAN.transpose(Image.ROTATE_180), turned(3), CLEAN),
-    "stereo.mpo": (CLEAN, FINE | {"save_all": True, "append_images": [picture(9, (64, 64))]}, CLEAN),
+    "stereo.mpo": (CLEAN, FINE | {"save_all": True, "append_images": [picture(9, CLEAN.size)]}, CLEAN),
     "png.JPEG": (CLEAN, {"format": "PNG"}, CLEAN),
     "Été 1.PNG": (CLEAN, {}, CLEAN),
     "16 bit.png": (Image.fromarray(np.asarray(GRAY).astype(np.uint16) * 257), {}, GRAY),
@@ -60,7 +70,11 @@ FORMS = {
 def test_every_form_gives_the_picture_that_a_viewer_shows(path, cache):
     for name, (image, options, _) in FORMS.items():
         save(f"odd/{name}", image, **options)
-    for epoch, (images, bad) in enumerate(batches("odd", CenterCrop(64), path, cache, epochs=2)):
+    with open("odd/motion photo.jpg", "ab") as file:
+        file.write(b"\0\0\0\x18ftypmp42" + bytes(range(256)))  # Phones append a video.
+    if cache and path == "interpreted":
+        cache = "gpu"  # The "cpu" path has tried the host's.
+    for epoch, (images, bad) in enumerate(batches("odd", CenterCrop(SIDE), path, cache, epochs=1 + bool(cache))):
         assert not bad and len(images) == len(FORMS)
         for name, image in zip(sorted(FORMS), images, strict=True):
             assert np.abs(image - np.asarray(FORMS[name][2].convert("RGB"))).mean() < 1.5, name
@@ -76,7 +90,7 @@ def spoil(folder):
 
 @pytest.mark.parametrize("path", PATHS)
 def test_empty_and_truncated_images_are_replaced(path):
-    class_tree("photos", classes=["ant"])
+    class_tree("photos", classes=["ant"], size=(SIDE, SIDE))
     spoil("photos/ant")
     ((images, bad),) = batches("photos", CenterCrop(32), path)
     assert {Path(file).name: why[:15] for file, why in bad.items()} == {

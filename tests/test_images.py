@@ -9,12 +9,12 @@ from hypothesis import strategies as st
 from PIL import Image
 from torchvision.transforms import functional
 
-from tests.pictures import batches, class_tree, picture, save
-from tests.running import assert_same_weights, train
+from tests.pictures import KERNEL_PATHS, PATHS, batches, class_tree, picture, save
+from tests.running import assert_same_weights, train, train_on_two_nodes
 from trainer.data.order import derive_seed
 from trainer.images import CenterCrop, RandomResizedCrop
+from trainer.recipes.augmentation import Augmentation
 
-PATHS = ["cpu", pytest.param("gpu", marks=pytest.mark.gpu)]
 SMALL = "recipe=resnet18 recipe.image_size=32 train.batch_size=8 data.path=photos speed.cudnn_benchmark=false"
 
 
@@ -35,6 +35,31 @@ def test_crops_match_pillow(path):
             np.abs(validation[index] - np.asarray(functional.center_crop(functional.resize(image, 256), 224))).mean()
             < 0.5
         )
+
+
+@pytest.mark.parametrize("path", KERNEL_PATHS)
+def test_our_folder_takes_transforms_and_draws_them_alike_on_every_path(path):
+    class_tree("photos", 3, size=(128, 104))
+    options = Augmentation()
+    vars(options).update(vertical_flip=True, max_rotation=20, auto_augment="trivial_wide", color_jitter=(0.3,))
+    vars(options).update(random_grayscale=0.3, random_blur=0.5, random_erase=0.5)
+    transforms = options.training_transforms(32)
+    (first, _), (second, _) = batches("photos", transforms, path, epochs=2)
+    ((on_cpu, _),) = batches("photos", transforms, "cpu")
+    assert np.abs(first - on_cpu).mean() < 1 and np.abs(first - second).mean() > 10
+
+
+@pytest.mark.parametrize("option", ["random_erase=2", "color_jitter=[1,2]", "max_rotation=-5"])
+def test_an_augmentation_out_of_range_is_named(option):
+    class_tree("photos")
+    assert train(f"{SMALL} recipe.{option}", check=False).error().startswith(f"recipe.{option.partition('=')[0]}")
+
+
+def test_the_v2_recipe_runs():
+    class_tree("photos")
+    sizes = "recipe.image_size=32 recipe.val_crop_size=40 recipe.val_resize=42 train.batch_size=8"
+    run = train(f"recipe=resnet50_v2 recipe.arch=resnet18 {sizes} data.path=photos train.max_steps=2")
+    assert run.summary["steps"] == 2 and run.summary["metrics"]["loss"] > 0
 
 
 @given(st.integers(1, 3000), st.integers(1, 3000), st.integers())
@@ -76,14 +101,30 @@ def test_image_batches_depend_on_neither_workers_nor_the_cache():
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    "how", ["", "data.cache=false speed.precision=fp16", "data.decode=cpu", "devices=[0,0] data.workers=0"]
+    "how",
+    [
+        "",
+        "data.cache=false speed.precision=fp16 recipe.random_erase=0.2",
+        "data.decode=cpu",
+        "data.decode=workers",
+        "devices=[0,0] data.workers=0",
+    ],
 )
 def test_the_classifier_learns_on_the_gpu(how):
-    class_tree("photos/train", 16)
-    class_tree("photos/val", 3)
+    class_tree("photos/train", 16, size=(128, 104))
+    class_tree("photos/val", 3, size=(128, 104))
     run = train(f"{SMALL} train.epochs=16 optim.lr=0.01 data.workers=2 {how}")
     assert run.checkpoint("best")["metrics"]["accuracy"] == 1
     assert "refused" not in run.output and "failed" not in run.output
+
+
+@pytest.mark.gpu
+def test_two_ranks_train_from_their_caches_as_they_do_without():
+    class_tree("photos", 20, size=(128, 104))
+    job = f"{SMALL} train.epochs=3 data.workers=1 speed.precision=fp32 optim.lr=0.0001"
+    cached, plain = train_on_two_nodes(job, "cached"), train_on_two_nodes(f"{job} data.cache=false")
+    assert "filled before the first step" in cached.summary["settings"]["cache"]["reason"]
+    assert_same_weights(cached.checkpoint()["model"], plain.checkpoint()["model"], 0.01)
 
 
 @pytest.mark.gpu

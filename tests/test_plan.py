@@ -15,11 +15,12 @@ from trainer.data.order import Order
 from trainer.hardware.cpu import Cpu, read_cpu
 from trainer.hardware.gpu import Gpu
 from trainer.hardware.launch import Launch
-from trainer.optim import lr_factor
+from trainer.optim import build_optimizer, lr_factor
 from trainer.plan.facts import Machine, Workload
 from trainer.plan.placement import place
 from trainer.plan.speed import after_timing
 from trainer.plan.whole import make_plan
+from trainer.training.image_inputs import cache_filling
 from trainer.training.model import is_mostly_pointwise
 
 GB = 10**9
@@ -86,6 +87,42 @@ def test_the_cache_goes_where_it_fits():
         "host",
     ]
     assert values(host(free_memory=GB), data__decode="cpu", data__cache=True)["cache"] is False
+
+
+def test_the_gpu_cache_is_on_only_if_it_saves_more_decoding_than_filling_it_on_every_rank_takes():
+    small = dataclasses.replace(IMAGES, data_bytes=GB)
+    assert [values(host(ranks), small, train__epochs=5)["cache"] for ranks in (1, 4, 8)] == ["gpu", "gpu", False]
+    assert "each of 8 GPUs" in plan(host(8), small, train__epochs=5).cache.reason
+    assert values(host(8), small, train__epochs=5, data__decode="workers")["cache"] == "host"
+
+
+def test_each_of_several_caches_is_filled_with_every_image_before_the_first_step():
+    def filled(ranks, rank, **changes):
+        chosen = plan(host(ranks, rank), dataclasses.replace(IMAGES, data_bytes=GB), **changes)
+        return [index for ticket in cache_filling(200, Order(0, 64, rank, ranks), chosen) for index in ticket.indices]
+
+    assert filled(1, 0) == [] and filled(4, 0) == filled(4, 3) == list(range(200))
+
+
+def test_decoding_follows_the_card():
+    def decode(**facts):
+        return plan(host(), dataclasses.replace(IMAGES, **facts)).decode
+
+    assert [decode().value, decode(jpeg_engine=False).value] == ["gpu", "workers"]
+    assert decode(kernel_problem="Triton can't run here").value == "cpu"
+    assert "the transform Lambda" in decode(kind="samples", kept_on_cpu="the transform Lambda").reason
+    with pytest.raises(UserError, match="there is no GPU"):
+        plan(host(gpus=0), data__decode="workers")
+
+
+def test_norms_and_biases_can_be_spared_from_weight_decay():
+    model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.LayerNorm(2))
+    for parameter in model.parameters():
+        parameter.data.fill_(1)
+        parameter.grad = torch.zeros_like(parameter)
+    optim = OptimConfig(name="sgd", lr=1, weight_decay=0.5, decay_norms=False)
+    build_optimizer(model, Config(optim=optim)).step()
+    assert [parameter.mean().item() for parameter in model.parameters()] == [0.5, 1, 1, 1]
 
 
 def test_one_process_names_the_idle_gpus():

@@ -21,15 +21,25 @@ def build_optimizer(module: nn.Module, config: Config) -> torch.optim.Optimizer:
         sparse = any(getattr(part, "sparse", False) is True for part in module.modules())
         fused = not sparse and all(p.is_cuda and p.is_floating_point() for p in parameters)
     shared: dict[str, Any] = {"lr": optim.lr, "weight_decay": optim.weight_decay, "fused": fused or None}
+    groups = _decay_groups(parameters, optim.decay_norms)
     if optim.name != "sgd":
         adam = torch.optim.Adam if optim.name == "adam" else torch.optim.AdamW
-        return adam(parameters, betas=(optim.momentum, 0.999), **shared)
-    sgd = torch.optim.SGD(parameters, momentum=optim.momentum, **shared)
+        return adam(groups, betas=(optim.momentum, 0.999), **shared)
+    sgd = torch.optim.SGD(groups, momentum=optim.momentum, **shared)
     if fused and optim.momentum:
         # Fused SGD leaves its momentum uninitialized when the fp16 scaler skips the first step.
         for parameter in parameters:
             sgd.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
     return sgd
+
+
+def _decay_groups(parameters: list[nn.Parameter], decay_norms: bool) -> list[dict[str, Any]]:
+    if decay_norms:
+        return [{"params": parameters}]
+    # By shape and not by layer, which also finds the norms that other libraries define.
+    decayed = [parameter for parameter in parameters if parameter.ndim > 1]
+    spared = [parameter for parameter in parameters if parameter.ndim <= 1]
+    return [group for group in ({"params": decayed}, {"params": spared, "weight_decay": 0.0}) if group["params"]]
 
 
 def lr_factor(optim: OptimConfig, step: int, epochs: float, total_steps: int | None, warmup_steps: int) -> float:

@@ -16,7 +16,9 @@ class DataConfig:
     path: str | None = key(None, "the recipe's file or folder; without it a built-in recipe runs a demo")
     workers: Auto | int = key("auto", "loader processes per rank", 0)
     prefetch: int = key(2, "batches that each worker prepares ahead", 1)
-    decode: Auto | Literal["cpu", "gpu"] = key("auto", "where images are decoded and cropped")
+    decode: Auto | Literal["cpu", "workers", "gpu"] = key(
+        "auto", "where images are decoded and transformed; with workers, the GPU only transforms"
+    )
     cache: Auto | bool = key("auto", "keep tensors on the GPU, and decoded images in GPU or host memory")
     max_bad_share: float = key(0.05, "stop when more than this share of the images is unreadable", 0, 1)
 
@@ -44,6 +46,7 @@ class OptimConfig:
     warmup_epochs: float = key(0.0, "epochs of linear warm-up before the schedule", 0)
     step_epochs: int = key(30, "epochs between drops of the step schedule", 1)
     step_gamma: float = key(0.1, "factor of each drop", 0)
+    decay_norms: bool = key(True, "false spares biases and the weights of normalization layers from weight decay")
 
 
 @dataclass(frozen=True)

@@ -1,13 +1,14 @@
 """Chooses the way from a data set to the device, and hands out its batches an epoch at a time."""
 
-from collections.abc import Callable, Iterator, Sized
+from collections.abc import Callable, Iterable, Iterator, Sized
 from functools import partial
+from itertools import chain
 from typing import Any
 
 from torch.utils.data import Dataset
 
 from trainer.data.batches import Batch
-from trainer.data.order import Order
+from trainer.data.order import Order, Ticket
 from trainer.data.prefetch import AHEAD, Prefetcher
 from trainer.data.resident import index_batches
 from trainer.data.sources import Assembly, SampleSource, Source, read_stream
@@ -19,12 +20,21 @@ class Feed:
     """One unbroken stream over all epochs, so that workers start once and read ahead across each epoch's end."""
 
     def __init__(
-        self, dataset: Dataset[Any], kind: str, assembly: Assembly, order: Order, plan: Plan, source: Source | None
+        self,
+        dataset: Dataset[Any],
+        kind: str,
+        assembly: Assembly,
+        order: Order,
+        plan: Plan,
+        source: Source | None,
+        filling: Iterable[Ticket] = (),
     ) -> None:
+        """The `filling` tickets come first. They make empty batches, which are passed over."""
         self.num_workers = workers = 0 if kind == "tensors" else plan.cores.workers.value
         self.read_ahead = workers and workers * plan.prefetch.value + AHEAD
         self.agree: Callable[[bool], bool] | None = None  # whether every rank has a batch, for streams
         self._timed: TimedLoad | None = None
+        self._source = source
         self._batches: Iterator[Batch | None]
         if kind == "tensors":
             self._batches = index_batches(dataset, assembly, order, cached=plan.cache.value == "gpu")
@@ -35,7 +45,9 @@ class Feed:
         else:
             assert isinstance(dataset, Sized)
             self._timed = TimedLoad(source.load, workers)
-            loaded = load_tickets(self._timed, order.tickets(len(dataset)), workers, plan.prefetch.value)
+            loaded = load_tickets(
+                self._timed, chain(filling, order.tickets(len(dataset))), workers, plan.prefetch.value
+            )
         if workers and assembly.device.type == "cuda":
             self._batches = Prefetcher(loaded, source.finish, assembly.device)
         else:
@@ -50,12 +62,16 @@ class Feed:
                     batch = next(self._batches, None)
             if batch is None:
                 return
-            yield batch
+            if batch:
+                yield batch
 
     def counters(self) -> dict[str, float]:
-        """Running totals of the time that the workers and the prefetch thread have spent on batches."""
+        """Running totals of the time that the workers, the prefetch thread and the decoder have spent on batches."""
         totals = self._timed.totals() if self._timed else {}
-        return totals | {"prefetch_seconds": getattr(self._batches, "busy_seconds", 0.0)}
+        if isinstance(self._batches, Prefetcher):
+            totals["prefetch_seconds"] = self._batches.busy_seconds
+            totals["prefetch_ahead_seconds"] = self._batches.ahead_seconds
+        return totals | {"decode_seconds": getattr(self._source, "decode_seconds", 0.0)}
 
     def close(self) -> None:
         self._batches.close()  # type: ignore[attr-defined]

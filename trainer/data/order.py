@@ -13,6 +13,7 @@ import torch
 from trainer.data.batches import even_slices
 
 VALIDATION = -1  # The epoch that seeds validation samples, so that every validation sees the same ones.
+FILLING = -2  # The epoch of samples that are read only to put them into a cache.
 
 
 class Ticket(NamedTuple):

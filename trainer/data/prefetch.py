@@ -16,6 +16,7 @@ AHEAD = 3
 class Prefetcher(Iterator[Batch | None]):
     def __init__(self, loaded: Iterator[Any], finish: Callable[[Any], Batch], device: torch.device) -> None:
         self.busy_seconds = 0.0
+        self.ahead_seconds = 0.0  # spent waiting for the step to take a batch, which shows that it keeps up
         self._device = device
         self._ready: queue.SimpleQueue[Any] = queue.SimpleQueue()
         # A slot comes back with the event that ends its batch's step, so the host can't run far ahead of the GPU.
@@ -66,11 +67,13 @@ class Prefetcher(Iterator[Batch | None]):
                     if item is None:
                         self._ready.put(None)
                         continue
+                    ready = time.perf_counter()
                     if (slot := self._slots.get()) is False:
                         return
                     if slot is not True:
                         slot[0].synchronize()
                     started = time.perf_counter()
+                    self.ahead_seconds += started - ready
                     self._ready.put((finish(item), stream.record_event()))
                     self.busy_seconds += time.perf_counter() - started
             self._ready.put(StopIteration())

@@ -4,9 +4,8 @@ import random
 from collections.abc import Callable
 from typing import TypeVar
 
-from trainer.data.order import VALIDATION, Ticket, derive_seed
-from trainer.images.decode import BadImage
-from trainer.images.index import ImageFiles
+from trainer.data.order import FILLING, VALIDATION, Ticket, derive_seed
+from trainer.images.decode import BadImage, Files
 from trainer.messages import UserError, notice
 
 T = TypeVar("T")
@@ -17,7 +16,7 @@ FEWEST_TO_JUDGE = 1000
 
 
 def read_each(
-    files: ImageFiles, ticket: Ticket, seed: int, read: Callable[[int, random.Random], T]
+    files: Files, ticket: Ticket, seed: int, read: Callable[[int, random.Random], T]
 ) -> tuple[list[T], list[int], dict[str, str]]:
     """Call `read` for each sample. Returns the results, their indices, and {path: reason} for the files that failed."""
     results, indices, problems = [], [], {}
@@ -30,12 +29,23 @@ def read_each(
                 break
             except BadImage as error:
                 problems[files.path(index)] = str(error)
-                if ticket.epoch == VALIDATION:
+                if ticket.epoch in (VALIDATION, FILLING):
                     break
                 index = rng.randrange(len(files))
         else:
             raise _too_many(problems, f"{MOST_REPLACEMENTS} images in a row can't be read")
     return results, indices, problems
+
+
+def require_one_size(files: Files, indices: list[int], sizes: list[tuple[int, int]]) -> None:
+    """`sizes` are the finished images' widths and heights."""
+    for index, size in zip(indices, sizes, strict=False):
+        if size != sizes[0]:
+            first, other = ("{} x {}".format(*sides) for sides in (sizes[0], size))
+            raise UserError(
+                f"The images of a batch differ in size after their transforms: {files.path(indices[0])} is {first}, "
+                f"and {files.path(index)} is {other}. Add a crop, or give Resize both sides."
+            )
 
 
 class BadFiles:

@@ -1,21 +1,22 @@
-"""Room for decoded images at full resolution, filled as they are first read."""
+"""Room for decoded images at full resolution."""
 
 import fcntl
 import mmap
 import os
-import tempfile
+from collections.abc import Iterator
+from time import perf_counter
 
 import numpy as np
 import torch
 
+from trainer.data.buffers import memory_file
+from trainer.data.order import FILLING, Ticket
 from trainer.hardware.launch import once_per_node
+from trainer.messages import notice
 
 HEADROOM = 1.2  # The size is an estimate. Images that find no room are decoded each time.
-ALIGNMENT = 64
-
-
-def aligned(size: int | np.ndarray) -> int | np.ndarray:
-    return -(-size // ALIGNMENT) * ALIGNMENT
+FILLED_AT_ONCE = 64
+TRIAL_FILL_SECONDS = 20.0
 
 
 class HostCache:
@@ -50,33 +51,55 @@ class HostCache:
 
 
 class GpuCache:
-    """Pixels on the GPU. The table is shared with the workers, so that they can skip the files that it holds."""
+    """Pixels on one rank's GPU. The table is shared with its workers, so that they can skip the files that it holds."""
 
     def __init__(self, images: int, estimate: int, device: torch.device) -> None:
-        self.table = np.frombuffer(mmap.mmap(-1, 24 * images), np.int64).reshape(images, 3)  # address, width, height
-        self._pixels = torch.empty(int(estimate * HEADROOM) + images * ALIGNMENT, dtype=torch.uint8, device=device)
+        # start, width, height, EXIF orientation
+        self._table = np.frombuffer(mmap.mmap(-1, 32 * images), np.int64).reshape(images, 4)
+        self._pixels = torch.empty(int(estimate * HEADROOM), dtype=torch.uint8, device=device)
         self._used = 0
 
-    def reserve(self, size: int) -> int | None:
-        """The address of `size` free bytes, if there is room."""
-        if self._used + size > len(self._pixels):
+    def shape_of(self, index: int) -> tuple[int, int, int] | None:
+        """The stored width and height and the orientation, if the image is there."""
+        if not self._table[index, 3]:
             return None
-        self._used += size
-        return self._pixels.data_ptr() + self._used - size
+        _, width, height, orientation = self._table[index].tolist()
+        return width, height, orientation
 
-    def write(self, address: int, pixels: torch.Tensor) -> None:
-        start = address - self._pixels.data_ptr()
-        self._pixels[start : start + len(pixels)].copy_(pixels, non_blocking=True)
+    def address_of(self, index: int) -> int:
+        return self._pixels.data_ptr() + int(self._table[index, 0])
+
+    def put(self, index: int, pixels: torch.Tensor, width: int, height: int, orientation: int) -> None:
+        """Copies on the current stream, on which they must be read too."""
+        end = self._used + len(pixels)
+        if self._table[index, 3] or end > len(self._pixels):
+            return
+        self._pixels[self._used : end].copy_(pixels)
+        self._table[index, :3] = self._used, width, height
+        self._table[index, 3] = orientation  # Last, since it tells workers that the image is there.
+        self._used = end
+
+
+def filling_tickets(indices: np.ndarray, read_ahead: int, in_trial: bool) -> Iterator[Ticket]:
+    """Reads `indices` into a cache. A trial gives up as soon as that looks like taking too long.
+
+    The first `read_ahead` tickets are handed out at once, so only the later ones tell the pace.
+    """
+    starts = range(0, len(indices), FILLED_AT_ONCE)
+    began = perf_counter()
+    for number, start in enumerate(starts):
+        if number <= read_ahead:
+            began = perf_counter()
+        seconds = perf_counter() - began
+        if in_trial and seconds > 2 and seconds * len(starts) / (number - read_ahead) > TRIAL_FILL_SECONDS:
+            notice("Filling the cache would take too long for a trial, so its rate is that of a first epoch.")
+            return
+        yield Ticket(FILLING, indices[start : start + FILLED_AT_ONCE])
 
 
 def _shared_file(key: str, size: int) -> int:
     def create() -> tuple[int, int]:
-        # A memfd isn't limited by /dev/shm, which containers keep small, and a killed job leaves nothing behind.
-        if hasattr(os, "memfd_create"):
-            file = os.memfd_create("image-cache")
-        else:
-            with tempfile.TemporaryFile() as temporary:
-                file = os.dup(temporary.fileno())
+        file = memory_file("image-cache")
         os.ftruncate(file, size)
         return os.getpid(), file
 

@@ -1,19 +1,29 @@
 """From a file's bytes to the RGB picture that a viewer shows."""
 
 import io
+import math
 import os
 import warnings
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Protocol
 
 import numpy as np
 from PIL import ExifTags, Image, ImageOps
 
 MAX_PIXELS = 80_000_000
-MAX_GPU_SIDE = 8192
+SIZE_SAMPLES = 64
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM")
 
 
 class BadImage(Exception):
     """A file that can't be used. The message says why."""
+
+
+class Files(Protocol):
+    def __len__(self) -> int: ...
+
+    def path(self, index: int) -> str: ...
 
 
 def read_rgb(path: str | bytes | os.PathLike[str]) -> np.ndarray:
@@ -29,28 +39,29 @@ def read_bytes(path: str | bytes | os.PathLike[str]) -> bytes:
         raise BadImage(error.strerror or str(error)) from None
 
 
-def open_image(content: bytes) -> Image.Image:
-    """Read the header alone. The content decides the format, not the file's name."""
+def open_image(content: bytes, as_viewed: bool = True) -> Image.Image:
+    """Read the header alone. The content decides the format, not the file's name.
+
+    Unless `as_viewed`, it takes every format and size that Pillow does, like torchvision's loader.
+    """
     if not content:
         raise BadImage("the file is empty")
-    too_large = f"it has more than the limit of {MAX_PIXELS:,} pixels"
+    most = MAX_PIXELS if as_viewed else 2 * (Image.MAX_IMAGE_PIXELS or math.inf)
+    too_large = f"it has more than the limit of {most:,} pixels"
     try:
-        image = Image.open(io.BytesIO(content), formats=FORMATS)
+        image = Image.open(io.BytesIO(content), formats=FORMATS if as_viewed else None)
     except Image.DecompressionBombError:
         raise BadImage(too_large) from None
     except Exception:
         raise BadImage("it isn't an image in a known format, or its header is cut off") from None
-    if image.width * image.height > MAX_PIXELS:
+    if image.width * image.height > most:
         raise BadImage(too_large)
     return image
 
 
 def to_rgb(image: Image.Image) -> np.ndarray:
-    try:
-        image.load()
-    except Exception as error:  # Pillow's decoders raise many kinds.
-        raise BadImage(f"it is truncated or damaged ({error})") from None
-    if _orientation(image) != 1:
+    _load(image)
+    if orientation_of(image) != 1:
         ImageOps.exif_transpose(image, in_place=True)
     if image.mode.startswith("I") or image.mode == "F":
         values = np.asarray(image, dtype=np.float32)
@@ -62,25 +73,34 @@ def to_rgb(image: Image.Image) -> np.ndarray:
     return np.asarray(image if image.mode == "RGB" else image.convert("RGB"))
 
 
-def suits_gpu(image: Image.Image, content: bytes) -> bool:
-    """Whether nvJPEG gives the same picture as `to_rgb`."""
-    if image.format != "JPEG" or image.mode not in ("RGB", "L") or image.info.get("progressive"):
-        return False
-    layers = image.layer  # type: ignore[attr-defined]
-    sampling = [layer[1:3] for layer in layers]
-    # nvJPEG takes colours stored as RGB for YCbCr, and decodes a truncated file, both without a word.
-    stored_as_rgb = image.info.get("adobe_transform") == 0 or layers[0][0] == ord("R")
-    return (
-        not (image.mode == "RGB" and stored_as_rgb)
-        and content[-64:].rstrip(b"\0\r\n").endswith(b"\xff\xd9")
-        and sampling[0] in ((1, 1), (2, 1), (2, 2))
-        and all(chroma == (1, 1) for chroma in sampling[1:])
-        and max(image.size) <= MAX_GPU_SIDE
-        and _orientation(image) == 1
-    )
+def plain_rgb(image: Image.Image, box: tuple[int, int, int, int] | None = None) -> np.ndarray:
+    """The stored pixels, or a box of them, by Pillow's own conversion. That is what torchvision's loader gives."""
+    _load(image)
+    part = image.crop(box) if box else image
+    return np.asarray(part if part.mode == "RGB" else part.convert("RGB"))
 
 
-def _orientation(image: Image.Image) -> int:
+def some_images(files: Files) -> Iterator[Image.Image]:
+    """The headers of a few readable files, from all over the set."""
+    for index in np.unique(np.linspace(0, len(files) - 1, min(len(files), SIZE_SAMPLES)).astype(int)):
+        with suppress(BadImage):
+            yield open_image(read_bytes(files.path(index)))
+
+
+def decoded_bytes(files: Files) -> int:
+    """An estimate for all of them."""
+    sizes = [image.width * image.height * 3 for image in some_images(files)]
+    return int(np.mean(sizes or [0]) * len(files))
+
+
+def _load(image: Image.Image) -> None:
+    try:
+        image.load()
+    except Exception as error:  # Pillow's decoders raise many kinds.
+        raise BadImage(f"it is truncated or damaged ({error})") from None
+
+
+def orientation_of(image: Image.Image) -> int:
     try:
         tag = image.getexif().get(ExifTags.Base.Orientation, 1)
     except Exception:  # Viewers ignore broken EXIF too.

@@ -1,127 +1,116 @@
-"""Image batches decoded and cropped on the GPU. Workers read the files and decode only what nvJPEG can't."""
+"""The training process's half of the GPU path: it decodes what the workers left as JPEG, and runs the edits."""
 
-import random
-from typing import NamedTuple
+import time
 
 import numpy as np
 import torch
 
-from trainer.data.batches import Batch, to_device
-from trainer.data.order import Ticket
-from trainer.images.bad_files import BadFiles, read_each
-from trainer.images.cache import GpuCache, aligned
-from trainer.images.cpu_source import CpuImageSource, ImageFormat, byte_buffer
-from trainer.images.crop_kernel import crop_batch
-from trainer.images.crops import Crop, apply_crop
-from trainer.images.dataset import ImageFolder
-from trainer.images.decode import open_image, read_bytes, suits_gpu, to_rgb
-from trainer.images.nvjpeg import DecodeError, Decoder
+from trainer.data.batches import Batch, Part, to_device
+from trainer.data.buffers import SharedBuffers
+from trainer.images.augment.render import render
+from trainer.images.bad_files import BadFiles
+from trainer.images.cache import GpuCache, HostCache
+from trainer.images.cpu_source import ImageFormat
+from trainer.images.decode import BadImage, open_image, plain_rgb
+from trainer.images.image_set import ImageSet
+from trainer.images.nvjpeg import Decoder, wait_for_stream
+from trainer.images.packing import Chunk, Packed, Packer, Sent
 from trainer.messages import notice
-
-JPEG, PIXELS, SQUARE, CACHED = range(4)  # What a worker sends: the file, all its pixels, its crop, or nothing.
-MOST_DECODED_BYTES = 512 << 20  # at a time, since a batch of phone photos is 9 GB
-
-
-class _Read(NamedTuple):
-    kind: int
-    content: bytes
-    width: int
-    height: int
-    crop: Crop
-
-
-class Packed(NamedTuple):
-    ticket: Ticket
-    content: torch.Tensor | None
-    rows: np.ndarray  # per image: index, kind, start, length, width, height, then its Crop
-    problems: dict[str, str]
 
 
 class GpuImageSource:
-    def __init__(
-        self, dataset: ImageFolder, seed: int, form: ImageFormat, bad: BadFiles, cache: GpuCache | None
-    ) -> None:
-        self._dataset, self._seed, self._form, self._bad, self._cache = dataset, seed, form, bad, cache
-        self._gain, self._bias = dataset.normalization(form.device)
-        self._decoder = Decoder()
-        self._on_cpu = CpuImageSource(dataset, seed, form, bad, None)
+    """Without a `decoder`, workers decode every file."""
 
-    def load(self, ticket: Ticket) -> Packed:
-        reads, indices, problems = read_each(self._dataset.files, ticket, self._seed, self._read)
-        content = byte_buffer(sum(len(read.content) for read in reads))
-        target, rows, start = content.numpy(), [], 0
-        for index, read in zip(indices, reads, strict=True):
-            target[start : start + len(read.content)] = np.frombuffer(read.content, np.uint8)
-            rows.append((index, read.kind, start, len(read.content), read.width, read.height, *read.crop))
-            start += len(read.content)
-        return Packed(ticket, content if start else None, np.array(rows, np.int64), problems)
+    def __init__(
+        self,
+        images: ImageSet,
+        seed: int,
+        form: ImageFormat,
+        bad: BadFiles,
+        decoder: Decoder | None,
+        cache: GpuCache | HostCache | None,
+        buffers: SharedBuffers,
+    ) -> None:
+        self.load = Packer(images, seed, decoder is not None, cache, buffers)
+        self.decode_seconds = 0.0
+        self._images = images
+        self._form = form
+        self._bad = bad
+        self._decoder = decoder
+        self._cache = cache if isinstance(cache, GpuCache) else None
+        self._buffers = buffers
 
     def finish(self, loaded: Packed) -> Batch:
-        rows = loaded.rows
-        self._bad.count(len(rows), loaded.problems)
-        if not len(rows):
+        images = self._form.empty(len(loaded.labels), self._images.output.channels, *(loaded.size or (0, 0)))
+        damaged: dict[int, str] = {}
+        with self._buffers.reading(loaded.buffer) as content:
+            uploaded = self._allocate(loaded.upload_bytes)
+            uploaded.copy_(content[: loaded.upload_bytes], non_blocking=True)
+            wait_for_stream(self._form.device)  # The worker gets its buffer back at the end of this block.
+            first = 0
+            for chunk in loaded.chunks:
+                target = images[first : first + len(chunk.originals)]
+                damaged |= self._finish_chunk(chunk, content[loaded.upload_bytes :], uploaded, target)
+                first += len(chunk.originals)
+
+        problems = {self._images.path(index): reason for index, reason in damaged.items()}
+        self._bad.count(len(loaded.labels), loaded.problems | problems)
+        if loaded.size is None:
             return []
-        group = np.cumsum(rows[:, 4] * rows[:, 5] * 3 * (rows[:, 1] != CACHED)) // MOST_DECODED_BYTES
-        try:
-            images = [self._crop(loaded.content, some) for some in np.split(rows, np.flatnonzero(np.diff(group)) + 1)]
-        except DecodeError as error:
-            notice(f"The GPU decoder refused a batch ({error}). Such batches are decoded on the CPU.", every_rank=True)
-            return self._on_cpu.finish(self._on_cpu.load(loaded.ticket))
-        labels = to_device(torch.from_numpy(self._dataset.files.labels[rows[:, 0]]), self._form.device, False)
-        return [self._form.part(images[0] if len(images) == 1 else torch.cat(images), labels)]
+        labels = to_device(torch.from_numpy(loaded.labels), self._form.device, False)
+        if not damaged:
+            return [Part([images, labels], len(labels))]
+        indices = np.concatenate([chunk.originals["index"] for chunk in loaded.chunks])
+        sound = np.flatnonzero(~np.isin(indices, list(damaged)))
+        if not len(sound):
+            return []
+        rows = torch.from_numpy(np.resize(sound, len(labels)) if loaded.training else sound)
+        return [self._form.part(images[rows], labels[rows])]
 
-    def _read(self, index: int, rng: random.Random) -> _Read:
-        cropper = self._dataset.crop
-        if self._cache and self._cache.table[index, 2]:
-            _, width, height = self._cache.table[index].tolist()
-            return _Read(CACHED, b"", width, height, cropper(width, height, rng))
-        content = read_bytes(self._dataset.files.path(index))
-        image = open_image(content)
-        if suits_gpu(image, content):
-            return _Read(JPEG, content, *image.size, cropper(*image.size, rng))
-        pixels = to_rgb(image)
-        height, width, _ = pixels.shape
-        crop, size = cropper(width, height, rng), cropper.size
+    def _finish_chunk(
+        self, chunk: Chunk, jpegs: torch.Tensor, uploaded: torch.Tensor, target: torch.Tensor
+    ) -> dict[int, str]:
+        """Returns {index: reason} for the files that turn out to be damaged."""
+        originals = chunk.originals
+        scratch = self._allocate(chunk.decoded_bytes + (chunk.tables.scratch_bytes if chunk.tables else 0))
+        is_jpeg = originals["sent"] == Sent.JPEG
+        addresses = np.where(
+            is_jpeg, scratch.data_ptr() + originals["decode_at"], uploaded.data_ptr() + originals["start"]
+        )
+        damaged = self._decode(originals[is_jpeg], jpegs, scratch) if is_jpeg.any() else {}
+
         if self._cache:
-            return _Read(PIXELS, pixels.tobytes(), width, height, crop)
-        return _Read(SQUARE, apply_crop(pixels, crop, size).tobytes(), size, size, Crop(0, 0, size, size, size, size))
+            for row, original in enumerate(originals):
+                index, sent, start, _, width, height, orientation, _, decode_at = original.tolist()
+                if sent == Sent.NOTHING:
+                    addresses[row] = self._cache.address_of(index)
+                elif index not in damaged:
+                    pixels = scratch[decode_at:] if sent == Sent.JPEG else uploaded[start:]
+                    self._cache.put(index, pixels[: 3 * width * height], width, height, orientation)
+        if chunk.tables:
+            render(chunk.tables, addresses, uploaded, scratch[chunk.decoded_bytes :], target)
+        return damaged
 
-    def _crop(self, content: torch.Tensor | None, rows: np.ndarray) -> torch.Tensor:
-        index, kind, start, length, width, height = rows[:, :6].T
-        sizes = np.asarray(aligned(width * height * 3))
-        address = self._cache_addresses(index, kind, sizes)
-        kept = (address != 0) & (kind != CACHED)
+    def _decode(self, files: np.ndarray, jpegs: torch.Tensor, scratch: torch.Tensor) -> dict[int, str]:
+        assert self._decoder
+        started = time.perf_counter()
+        sources = jpegs.data_ptr() + files["start"]
+        targets = scratch.data_ptr() + files["decode_at"]
+        refused = self._decoder.decode(sources, files["length"], targets, files["width"], files["subsampling"])
+        self.decode_seconds += time.perf_counter() - started
 
-        passing = address == 0
-        offsets = np.cumsum(sizes * passing) - sizes
-        scratch = torch.empty(_rounded_up(int(sizes[passing].sum())), dtype=torch.uint8, device=self._form.device)
-        address[passing] = scratch.data_ptr() + offsets[passing]
-        if content is not None:
-            if (jpeg := kind == JPEG).any():
-                self._decoder.decode(content.data_ptr() + start[jpeg], length[jpeg], address[jpeg], width[jpeg])
-            for row in np.flatnonzero((kind == PIXELS) | (kind == SQUARE)):
-                pixels = content[start[row] : start[row] + length[row]]
-                if self._cache and kept[row]:
-                    self._cache.write(int(address[row]), pixels)
-                else:
-                    scratch[offsets[row] : offsets[row] + length[row]].copy_(pixels, non_blocking=True)
-        if self._cache:
-            self._cache.table[index[kept], :2] = np.column_stack([address, width])[kept]
-            self._cache.table[index[kept], 2] = height[kept]  # Last, since it tells workers that the image is there.
+        damaged = {}
+        for row, error in refused.items():
+            notice(f"The GPU decoder refused a file ({error}). Such files are decoded on the CPU.", every_rank=True)
+            index, _, start, length, *_, decode_at = files[row].tolist()
+            try:
+                image = open_image(jpegs[start : start + length].numpy().tobytes(), as_viewed=False)
+                pixels = torch.tensor(plain_rgb(image)).flatten()
+                scratch[decode_at : decode_at + len(pixels)] = to_device(pixels, scratch.device, False)
+            except BadImage as problem:
+                damaged[index] = str(problem)
+        return damaged
 
-        table = to_device(torch.from_numpy(np.column_stack([address, width * 3, rows[:, 6:]])), scratch.device, False)
-        return crop_batch(table, self._dataset.crop.size, self._gain, self._bias, self._form.dtype)
-
-    def _cache_addresses(self, index: np.ndarray, kind: np.ndarray, sizes: np.ndarray) -> np.ndarray:
-        """Where each image lies or will lie in the cache, and 0 for those that don't."""
-        if self._cache is None:
-            return np.zeros(len(index), np.int64)
-        address = self._cache.table[index, 0]
-        for row in np.flatnonzero(address == 0):
-            address[row] = self._cache.reserve(int(sizes[row])) or 0
-        return address
-
-
-def _rounded_up(size: int) -> int:
-    """To a power of two, so that the allocator reuses a few blocks instead of growing with each new size."""
-    return 1 << size.bit_length()
+    def _allocate(self, size: int) -> torch.Tensor:
+        """From a power of two, so that the allocator reuses a few blocks instead of growing with each new size."""
+        return torch.empty(1 << size.bit_length(), dtype=torch.uint8, device=self._form.device)[:size]

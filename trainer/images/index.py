@@ -26,12 +26,16 @@ class ImageFiles:
     labels: np.ndarray
     classes: tuple[str, ...] = ()
 
+    @classmethod
+    def of(cls, root: bytes, names: list[bytes], labels: np.ndarray) -> "ImageFiles":
+        return cls(root, b"".join(names), _spans(np.fromiter(map(len, names), np.int64)), labels)
+
     def __len__(self) -> int:
         return len(self.labels)
 
     def path(self, index: int) -> str:
         start, end = self.spans[index]
-        return os.fsdecode(self.root + b"/" + self.names[start:end])
+        return os.fsdecode(os.path.join(self.root, self.names[start:end]))
 
     def select(self, rows: np.ndarray) -> "ImageFiles":
         return ImageFiles(self.root, self.names, self.spans[rows], self.labels[rows], self.classes)
@@ -109,11 +113,13 @@ def _scan(root: Path, labels: dict[str, int], classes: tuple[str, ...]) -> Image
             chunks.append(b"".join(encoded))
             lengths.append(np.fromiter(map(len, encoded), np.int64))
             rows.append(np.full(len(encoded), label))
-    length = np.concatenate(lengths)
-    ends = length.cumsum()
-    return ImageFiles(
-        os.fsencode(root), b"".join(chunks), np.stack([ends - length, ends], 1), np.concatenate(rows), classes
-    )
+    spans = _spans(np.concatenate(lengths))
+    return ImageFiles(os.fsencode(root), b"".join(chunks), spans, np.concatenate(rows), classes)
+
+
+def _spans(lengths: np.ndarray) -> np.ndarray:
+    ends = lengths.cumsum()
+    return np.stack([ends - lengths, ends], 1)
 
 
 def _walk(root: Path, folder: str, above: tuple[Path, ...] = ()) -> Iterator[list[str]]:

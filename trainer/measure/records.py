@@ -120,6 +120,8 @@ class RunFacts:
     streaming: bool = False
     idle_gpus: list[int] = field(default_factory=list)
     gpu_problem: str | None = None
+    kept_on_cpu: str | None = None  # the part of an ImageFolder that the GPU can't stand in for
+    cache_would_pay: bool = False  # It is off, and the decoded images would fit and be used again.
 
     def setting(self, name: str) -> Any:
         return self.settings.get(name, {}).get("value")

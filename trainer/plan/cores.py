@@ -35,7 +35,7 @@ def budget_cores(config: Config, machine: Machine, devices: tuple[int, ...], wor
     elif not devices:
         workers = choose(config.data.workers, share // 4, f"{origin}; on a CPU the model needs most of them")
     elif decode == "gpu":
-        workers = choose(config.data.workers, min(max(2, share - 2), MOST_READERS), f"{origin}; they only read files")
+        workers = choose(config.data.workers, min(max(2, share - 1), MOST_READERS), f"{origin}; they mostly read files")
     else:
         workers = choose(config.data.workers, min(max(1, share - 1), MOST_WORKERS), f"{origin}, less one to train")
     if work.kind == "stream" and workers.value > 1:

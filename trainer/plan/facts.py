@@ -41,3 +41,6 @@ class Workload:
     free_gpu_memory: int = 0
     mostly_pointwise: bool = False  # most convolutions are 1x1, and none is grouped
     has_stem: bool = False  # a strided 7x7 convolution on an image's few channels
+    kernel_problem: str | None = None  # what keeps the Triton kernels for images from running
+    kept_on_cpu: str | None = None  # the part of an ImageFolder that the GPU can't stand in for
+    our_folder: bool = True  # The images are a trainer.images.ImageFolder, which we decode and cache on a CPU too.

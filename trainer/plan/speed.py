@@ -1,11 +1,10 @@
-"""Precision, layout, kernels, and where data is decoded and kept."""
+"""Precision, layout and kernels."""
 
 from dataclasses import dataclass
 
 from trainer.config.schema import Config
 from trainer.hardware.gpu import Gpu
-from trainer.messages import UserError
-from trainer.plan.facts import BY_USER, Setting, Workload, choose
+from trainer.plan.facts import Setting, Workload, choose
 
 FEWEST_STEPS_TO_TIME = 50
 COMPILE_REPAID_SECONDS = 300  # A compile takes a minute or so and saves about a quarter of each step.
@@ -89,44 +88,6 @@ def after_timing(
     repays = remaining > COMPILE_REPAID_SECONDS
     verdict = "enough to repay" if repays else "too little to repay"
     return Setting(repays, f"about {remaining / 60:.1f} min of steps remain, {verdict} a compile"), graph
-
-
-def plan_input(
-    config: Config, on_gpu: bool, work: Workload, free_memory: int, repeats: bool
-) -> tuple[Setting[str], Setting[bool | str]]:
-    """Where images are decoded, and where the data is cached: "gpu", "host" or False."""
-    data = config.data
-    if data.decode == "gpu" and (not on_gpu or work.gpu_decode_problem):
-        raise UserError(
-            f"data.decode=gpu can't work: {work.gpu_decode_problem or 'there is no GPU'}. Use data.decode=auto."
-        )
-    if work.kind != "images":
-        decode = Setting("cpu", "the data set isn't a trainer.images.ImageFolder")
-    elif not on_gpu or work.gpu_decode_problem:
-        decode = choose(data.decode, "cpu", work.gpu_decode_problem or "no GPU")
-    else:
-        has = "has a" if work.jpeg_engine else "has no"
-        decode = choose(data.decode, "gpu" if work.jpeg_engine else "cpu", f"the card {has} JPEG engine")
-
-    size = f"{work.data_bytes / 1e9:.2f} GB"
-    room = 0.25 if data.cache == "auto" else 0.7
-    fits_gpu = on_gpu and work.data_bytes < room * work.free_gpu_memory
-    if data.cache is False:
-        return decode, Setting(False, BY_USER)
-    if work.kind == "tensors" and on_gpu:
-        return decode, Setting("gpu", f"{size} of tensors fit") if fits_gpu else Setting(False, f"{size} don't fit")
-    if work.kind != "images":
-        return decode, Setting(False, "already in memory" if work.kind == "tensors" else "only for tensors and images")
-    if data.cache == "auto" and not repeats:
-        return decode, Setting(False, "each image is used once")
-    if decode.value == "gpu" and fits_gpu:
-        return decode, Setting("gpu", f"{size} of decoded images fit")
-    if work.data_bytes < room * free_memory and (
-        decode.value == "cpu" or (data.cache is True and data.decode == "auto")
-    ):
-        decode = decode if decode.value == "cpu" else Setting("cpu", "the cache fits only in host memory")
-        return decode, Setting("host", f"{size} of decoded images fit, shared by the node's ranks")
-    return decode, Setting(False, f"{size} of decoded images don't fit")
 
 
 def _precision(config: Config, gpu: Gpu | None, work: Workload) -> Setting[str]:

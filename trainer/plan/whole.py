@@ -7,8 +7,9 @@ from trainer.config.schema import Config
 from trainer.plan.batches import Batching, Limits, plan_batches, plan_limits
 from trainer.plan.cores import CoreBudget, budget_cores
 from trainer.plan.facts import Machine, Setting, Workload
+from trainer.plan.images import Caching, plan_input
 from trainer.plan.placement import Placement
-from trainer.plan.speed import Speed, plan_input, plan_speed
+from trainer.plan.speed import Speed, plan_speed
 
 
 @dataclass(frozen=True)
@@ -17,13 +18,17 @@ class Plan:
     batching: Batching
     cores: CoreBudget
     decode: Setting[str]
-    cache: Setting[bool | str]
+    caching: Caching
     prefetch: Setting[int]
     speed: Speed
     limits: Limits
 
+    @property
+    def cache(self) -> Setting[bool | str]:
+        return self.caching.cache
+
     def settings(self) -> dict[str, Setting[Any]]:
-        parts: list[Any] = [self.placement, self.batching, self.cores, self, self.speed]
+        parts: list[Any] = [self.placement, self.batching, self.cores, self, self.caching, self.speed]
         values = {field.name: getattr(part, field.name) for part in parts for field in fields(part)}
         return {name: value for name, value in values.items() if isinstance(value, Setting)}
 
@@ -31,7 +36,7 @@ class Plan:
 def make_plan(config: Config, machine: Machine, placement: Placement, work: Workload) -> Plan:
     gpu = machine.gpus[placement.devices[0]] if placement.devices else None
     batching = plan_batches(config, placement.replicas, work)
-    decode, cache = plan_input(config, gpu is not None, work, machine.cpu.free_memory, batching.repeats)
+    decode, caching = plan_input(config.data, machine, gpu is not None, work, batching)
     cores = budget_cores(config, machine, placement.devices, work, decode.value)
     if cores.workers.value:
         copies = "; pinned and copied on a side stream" if gpu else ""
@@ -39,4 +44,4 @@ def make_plan(config: Config, machine: Machine, placement: Placement, work: Work
     else:
         prefetch = Setting(0, "no workers")
     speed = plan_speed(config, gpu, placement.strategy.value, work, batching.total_steps)
-    return Plan(placement, batching, cores, decode, cache, prefetch, speed, plan_limits(config, batching))
+    return Plan(placement, batching, cores, decode, caching, prefetch, speed, plan_limits(config, batching))

@@ -14,15 +14,14 @@ from trainer.data.feed import Feed
 from trainer.data.order import Order
 from trainer.data.resident import tensor_bytes, whole_tensors
 from trainer.data.sources import Assembly
-from trainer.images import nvjpeg
 from trainer.images.bad_files import BadFiles
-from trainer.images.dataset import ImageFolder
-from trainer.images.sources import image_source
+from trainer.images.sources import probe_kernels, probe_nvjpeg
 from trainer.messages import UserError, notice
 from trainer.plan.facts import Workload
 from trainer.plan.whole import Plan
 from trainer.recipe import Recipe, overrides
 from trainer.training.group import Group
+from trainer.training.image_inputs import ImageInput, cache_filling, look_for_images
 from trainer.training.model import convolution_dimensions, is_float64, is_mostly_pointwise
 from trainer.training.state import Progress
 from trainer.training.stem import is_stem
@@ -35,16 +34,28 @@ class Inputs:
         train, self.val = _checked(recipe.dataset("train"), "train"), _checked(recipe.dataset("val"), "val")
         if train is None:
             raise UserError('The recipe\'s dataset("train") returned None. Return a torch Dataset.')
-        self.train, self.kind = train, self._kind(train)
+        self.train = train
         if isinstance(self.val, Sized) and not len(self.val):
             notice("The validation set is empty, so there is no validation.")
             self.val = None
+        own_collate, on_gpu = overrides(recipe, "collate"), device.type == "cuda"
+        self._train_images = look_for_images(train, own_collate, on_gpu)
+        self._val_images = look_for_images(self.val, own_collate, on_gpu)
+        self.kind = self._kind(train, self._train_images)
+        self.kept_on_cpu = self._train_images.kept_on_cpu
+        for split, images in (("training", self._train_images), ("validation", self._val_images)):
+            if images.kept_on_cpu and recipe.config.data.decode != "cpu":
+                notice(
+                    f"The {split} images stay on the CPU because of {images.kept_on_cpu}, which can't run on the GPU. "
+                    "Workers then decode and transform them, which takes several times the CPU."
+                )
 
     def workload(self, model: nn.Module) -> Workload:
         kind, on_gpu = self.kind, self._device.type == "cuda"
-        images = [data for data in (self.train, self.val) if isinstance(data, ImageFolder)]
-        engine, problem = nvjpeg.probe() if on_gpu and kind == "images" else (False, None)
-        size = sum(data.decoded_bytes() for data in images) + tensor_bytes(self.train) + tensor_bytes(self.val)
+        may_use_gpu = self._train_images.for_gpu is not None and self._recipe.config.data.decode != "cpu"
+        engine, problem = probe_nvjpeg() if may_use_gpu else (False, None)
+        size = self._train_images.decoded_bytes() + self._val_images.decoded_bytes()
+        size += tensor_bytes(self.train) + tensor_bytes(self.val)
         samples = len(self.train) if isinstance(self.train, Sized) else None
         if len(set(counts := self._group.gather(samples))) > 1:
             raise UserError(f"The ranks see training sets of different sizes: {counts}. Give every node the same data.")
@@ -60,6 +71,9 @@ class Inputs:
             free_gpu_memory=free,
             mostly_pointwise=is_mostly_pointwise(model),
             has_stem=any(map(is_stem, model.modules())),
+            kernel_problem=probe_kernels(self._device) if may_use_gpu else None,
+            kept_on_cpu=self.kept_on_cpu,
+            our_folder=self._train_images.ours is not None,
         )
 
     def training_feed(self, plan: Plan, progress: Progress) -> Feed:
@@ -72,7 +86,7 @@ class Inputs:
                 epochs=limits.epochs,
                 steps=limits.steps and max(0, limits.steps - progress.step),
             )
-        feed = self._feed(self.train, order, plan)
+        feed = self._feed(self.train, self._train_images, order, plan)
         if self.kind == "stream" and self._group.size > 1:
             feed.agree = lambda has_batch: not self._group.largest([not has_batch])[0]
         return feed
@@ -81,31 +95,33 @@ class Inputs:
         if self.val is None:
             return None
         share = even_slices(plan.batching.batch_size.value, self._group.size)[0].stop
-        return self._feed(self.val, dataclasses.replace(self._order(share), training=False, epochs=passes), plan)
+        order = dataclasses.replace(self._order(share), training=False, epochs=passes)
+        return self._feed(self.val, self._val_images, order, plan)
 
     def _order(self, batch_size: int) -> Order:
         return Order(self._recipe.config.seed, batch_size, self._group.rank, self._group.size)
 
-    def _feed(self, dataset: Dataset[Any], order: Order, plan: Plan) -> Feed:
-        kind, source = self._kind(dataset), None
+    def _feed(self, dataset: Dataset[Any], images: ImageInput, order: Order, plan: Plan) -> Feed:
+        kind = self._kind(dataset, images)
         # Only the recipe knows how to cut what its own collate made, so each part is collated separately.
         parts = plan.batching.accumulate.value * max(1, len(plan.placement.devices))
         own_collate = overrides(self._recipe, "collate")
         assembly = Assembly(
             self._recipe.collate, parts if own_collate else 1, self._device, plan.speed.precision.value == "fp64"
         )
-        if kind == "images":
-            assert isinstance(dataset, ImageFolder)
-            bad = BadFiles(len(dataset), self._recipe.config.data.max_bad_share, order.training, self.bad_files)
-            source = image_source(dataset, order, plan, self._device, bad)
-        return Feed(dataset, kind, assembly, order, plan, source)
+        if kind != "images":
+            return Feed(dataset, kind, assembly, order, plan, None)
+        assert isinstance(dataset, Sized)
+        bad = BadFiles(len(dataset), self._recipe.config.data.max_bad_share, order.training, self.bad_files)
+        source = images.source(order, plan, self._device, bad)
+        return Feed(dataset, kind, assembly, order, plan, source, cache_filling(len(dataset), order, plan))
 
-    def _kind(self, dataset: Dataset[Any]) -> Literal["samples", "tensors", "images", "stream"]:
+    def _kind(self, dataset: Dataset[Any], images: ImageInput) -> Literal["samples", "tensors", "images", "stream"]:
         if isinstance(dataset, IterableDataset):
             return "stream"
         if overrides(self._recipe, "collate"):
             return "samples"
-        if isinstance(dataset, ImageFolder) and type(dataset).__getitem__ is ImageFolder.__getitem__:
+        if images.ours is not None or images.for_gpu is not None:
             return "images"
         return "tensors" if whole_tensors(dataset) else "samples"
 

@@ -118,7 +118,7 @@ def _assemble(
         state,
         speedups,
         rates,
-        feed=TrialFeed(feed, config.trial, plan, monitor, group) if plan.limits.by_clock else feed,
+        feed=TrialFeed(feed, config.trial, monitor, group) if plan.limits.by_clock else feed,
         validation=validation,
         writer=writer,
         monitor=monitor,
@@ -166,6 +166,8 @@ def _describe(job: Job, progress: Progress, overrides: Sequence[str]) -> RunFact
         streaming=job.inputs.kind == "stream",
         idle_gpus=list(plan.placement.idle_gpus),
         gpu_problem=why_gpus_are_unusable(),
+        kept_on_cpu=job.inputs.kept_on_cpu,
+        cache_would_pay=plan.caching.would_pay,
     )
 
 

@@ -10,22 +10,17 @@ import torch
 from trainer.config.schema import TrialConfig
 from trainer.data.batches import Batch
 from trainer.data.feed import Feed
-from trainer.messages import notice
 from trainer.monitor import Monitor
-from trainer.plan.whole import Plan
 from trainer.training.group import Group
 
 FEWEST_STEPS = 4
-FILL_SECONDS = 20.0
 
 
 class TrialFeed:
     """A feed's epochs as one, which lasts until the time is up on every rank."""
 
-    def __init__(self, feed: Feed, trial: TrialConfig, plan: Plan, monitor: Monitor, group: Group) -> None:
-        self.num_workers, batching = feed.num_workers, plan.batching
-        rereads = monitor.run.facts.images and plan.cache.value and batching.repeats
-        self._steps_to_fill = (batching.steps_per_epoch or 0) if rereads else 0
+    def __init__(self, feed: Feed, trial: TrialConfig, monitor: Monitor, group: Group) -> None:
+        self.num_workers = feed.num_workers
         self._feed, self._trial, self._monitor, self._group = feed, trial, monitor, group
 
     def __iter__(self) -> Iterator[Batch]:
@@ -35,21 +30,11 @@ class TrialFeed:
         while self._any(self._monitor.is_warming_up):
             yield next(batches)
         self._monitor.extend_warmup(0)
-        self._fill_cache(batches)
         # What the workers read ahead during the warm-up would flatter a slow loader.
         for _ in islice(batches, int(self._group.largest([self._feed.read_ahead])[0])):
             self._monitor.timeline.beat()
         yield next(batches)
         yield from self._timed(batches)
-
-    def _fill_cache(self, batches: Iterator[Batch]) -> None:
-        """Most of the real run reads from it. Given up as soon as that looks like taking too long."""
-        start = perf_counter()
-        for done, _ in enumerate(islice(batches, self._steps_to_fill), 1):
-            self._monitor.timeline.beat()
-            if (seconds := perf_counter() - start) > 2 and seconds * self._steps_to_fill / done > FILL_SECONDS:
-                notice("Filling the cache would take too long for a trial, so its rate is that of a first epoch.")
-                return
 
     def _timed(self, batches: Iterator[Batch]) -> Iterator[Batch]:
         assert self._trial.seconds

@@ -58,7 +58,7 @@ class Validation:
                     complete = False
                     break
                 samples += sum(part.size for part in batch)
-                for name, total in self._batch_sums(models, batch, split, mend) if batch else ():
+                for name, total in self._batch_sums(models, batch, split, mend):
                     sums[name] = sums.get(name, 0) + total
 
         ranks = self._group.gather((complete, samples, {name: total.item() for name, total in sums.items()}))

@@ -87,8 +87,8 @@ def _neighbours(run: RunRecord) -> Iterator[tuple[str, Any, str]]:
     waits = max(other.tally.share("data") for other in run.ranks) >= WORTH_CHASING
     if waits and (facts.images or facts.setting("cache") != "gpu"):  # Tensors on the GPU have no loader to tune.
         why = "the step waits for data"
-        if rank.devices and facts.images:
-            yield "data.decode", "gpu" if facts.setting("decode") == "cpu" else "cpu", why
+        if rank.devices and facts.images and not facts.kept_on_cpu:
+            yield "data.decode", "workers" if facts.setting("decode") == "gpu" else "gpu", why
         if (facts.images or rank.devices) and not uses_images_once(run):
             yield "data.cache", True, why
         yield "data.workers", 1 if facts.streaming else min(max(1, 2 * workers), MOST_WORKERS), why

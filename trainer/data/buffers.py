@@ -1,0 +1,64 @@
+"""Shared memory that workers fill with batches again and again.
+
+A new shared tensor for each batch costs both sides a page fault for every 4 KB, and needs room in /dev/shm.
+"""
+
+import mmap
+import os
+import tempfile
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch.utils.data import get_worker_info
+
+SPACING = 1 << 36  # between buffers in the file, which is sparse: only what was written takes memory
+
+
+def memory_file(name: str) -> int:
+    """A memfd isn't limited by /dev/shm, which containers keep small, and a killed job leaves nothing behind."""
+    if hasattr(os, "memfd_create"):
+        return os.memfd_create(name)
+    with tempfile.TemporaryFile() as temporary:
+        return os.dup(temporary.fileno())
+
+
+class Filled(NamedTuple):
+    number: int
+    size: int
+
+
+class SharedBuffers:
+    """Create it before the workers are forked. Each of them may have `each` buffers waiting to be read."""
+
+    def __init__(self, workers: int, each: int) -> None:
+        self._file = memory_file("batches")
+        self._each = each
+        self._in_use = mmap.mmap(-1, max(1, workers) * each)
+        self._mapped: dict[int, torch.Tensor] = {}
+
+    def write(self, pieces: Iterable[tuple[int, np.ndarray]]) -> Filled:
+        """Put each of (offset, bytes) into a free buffer."""
+        worker = get_worker_info()
+        first = worker.id * self._each if worker else 0
+        number = first + self._in_use[first : first + self._each].index(0)
+        self._in_use[number] = 1
+        size = 0
+        for offset, piece in pieces:
+            written = 0
+            while written < len(piece):
+                written += os.pwrite(self._file, piece[written:].data, number * SPACING + offset + written)
+                size = max(size, offset + written)
+        return Filled(number, size)
+
+    @contextmanager
+    def reading(self, filled: Filled) -> Iterator[torch.Tensor]:
+        """The buffer's bytes. Its worker may overwrite them as soon as the block ends."""
+        number, size = filled
+        if size > len(self._mapped.get(number, ())):
+            memory = mmap.mmap(self._file, size, offset=number * SPACING)
+            self._mapped[number] = torch.frombuffer(memory, dtype=torch.uint8)
+        yield self._mapped[number][:size] if size else torch.empty(0, dtype=torch.uint8)
+        self._in_use[number] = 0

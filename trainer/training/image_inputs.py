@@ -1,0 +1,69 @@
+"""Which of a recipe's data sets are images that the trainer can make itself, and the source that makes them."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from trainer.data.order import Order, Ticket
+from trainer.data.sources import Source
+from trainer.hardware.launch import read_launch
+from trainer.images.augment.pipeline import Unsupported
+from trainer.images.bad_files import BadFiles
+from trainer.images.cache import filling_tickets
+from trainer.images.dataset import ImageFolder
+from trainer.images.decode import decoded_bytes
+from trainer.images.image_set import ImageSet, has_own_getitem, holds_image_folder, recognize
+from trainer.images.sources import collated_format, cpu_source, gpu_source, our_format
+from trainer.plan.whole import Plan
+
+
+@dataclass(frozen=True)
+class ImageInput:
+    """All fields are None for a data set that has no image folder in it."""
+
+    ours: ImageFolder | None = None  # It has a CPU path of ours. Any other is read through its own __getitem__.
+    for_gpu: ImageSet | None = None
+    kept_on_cpu: str | None = None
+
+    def decoded_bytes(self) -> int:
+        if self.ours is not None:
+            return self.ours.decoded_bytes()
+        return 0 if self.for_gpu is None else decoded_bytes(self.for_gpu)
+
+    def source(self, order: Order, plan: Plan, device: torch.device, bad: BadFiles) -> Source | None:
+        if self.for_gpu is not None and plan.decode.value != "cpu":
+            form = collated_format(self.for_gpu, plan, device) if self.ours is None else our_format(plan, device)
+            return gpu_source(self.for_gpu, order, plan, form, bad)
+        return None if self.ours is None else cpu_source(self.ours, order, plan, our_format(plan, device), bad)
+
+
+def look_for_images(dataset: Any, own_collate: bool, on_gpu: bool) -> ImageInput:
+    is_ours = isinstance(dataset, ImageFolder) and not has_own_getitem(dataset, ImageFolder) and not own_collate
+    ours = dataset if is_ours else None
+    if not on_gpu or not holds_image_folder(dataset):
+        return ImageInput(ours)
+    if own_collate:
+        return ImageInput(kept_on_cpu="the recipe's collate")
+    try:
+        return ImageInput(ours, for_gpu=recognize(dataset))
+    except Unsupported as obstacle:
+        return ImageInput(ours, kept_on_cpu=str(obstacle))
+
+
+def cache_filling(samples: int, order: Order, plan: Plan) -> Iterable[Ticket]:
+    """What to read into the cache before the first step.
+
+    A lone cache fills during the first epoch. One of N would then hold only 1/N of the next epoch's images, and
+    a trial must time what most of the real run does.
+    """
+    in_trial = plan.limits.by_clock
+    if not (order.training and plan.cache.value and plan.batching.repeats and (plan.caching.copies > 1 or in_trial)):
+        return ()
+    indices = np.arange(samples)
+    if plan.cache.value == "host":
+        launch = read_launch()
+        indices = indices[launch.local_rank :: launch.local_size]
+    return filling_tickets(indices, plan.cores.workers.value * plan.prefetch.value, in_trial)
