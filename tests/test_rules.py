@@ -7,9 +7,15 @@ from trainer.measure.efficiency import mfu
 BUSY = {"worker_cores": 3.0, "gpu_util": 0.59}
 SLOW = {"flops_per_sample": {"bfloat16": 1e8}, "profile": {"kernels": [["wgrad_alg0", 80.0, 0.8]]}}
 NEW_SHAPES = {"new_shapes": 100, "new_shape_seconds": 55}
+WORTH_A_CACHE = {"images": True, "cache_would_pay": True}
 CASES = {
     "data_cpu": (run(rank(0, {"data": 0.41}, BUSY)), 0.41, ["data.workers=7"]),
     "data_io": (run(rank(0, {"data": 0.5}, {"worker_cores": 0.2, "gpu_util": 0.5})), 0.5, ["data.workers=8"]),
+    "data_decoder": (
+        run(rank(0, {"data": 0.6}, {"gpu_util": 0.4}, {"decode_seconds": 95, "load_seconds": 30}), **WORTH_A_CACHE),
+        0.6,
+        ["data.cache=true"],
+    ),
     "data_startup": (
         run(rank(0, {"data": 0.2}, counts={"epoch_starts": 10, "epoch_start_seconds": 20})),
         0.2,
@@ -80,7 +86,36 @@ def test_a_straggler_is_named_with_its_host_and_its_reason():
 def test_more_workers_are_advised_only_when_cores_are_free():
     assert diagnose(CASES["data_cpu"][0])[0].expected_gain == pytest.approx(1 / 0.59)
     full = run(rank(0, {"data": 0.41}, BUSY | {"idle_cores": 0.0}, cores=4), config={"data.decode": "cpu"}, images=True)
-    assert diagnose(full)[0].overrides == ["data.decode=gpu"]
+    assert diagnose(full)[0].overrides == ["data.decode=auto"]
+
+
+def test_a_saturated_decoder_isnt_taken_for_busy_workers():
+    counts = {"decode_seconds": 95, "prefetch_seconds": 99, "load_seconds": 140}
+    (finding,) = diagnose(run(rank(0, {"data": 0.66}, {"gpu_util": 0.34}, counts, workers=14), images=True))
+    assert finding.cause == "data_decoder" and "more cores" not in finding.fix
+    assert "decoder is busy 95% of the time, and the 14 worker(s) 10%" in finding.evidence
+
+
+def test_a_gpu_that_idles_behind_a_saturated_loader_is_the_loaders_doing():
+    readings = {"gpu_util": 0.33, "worker_cores": 13.5, "idle_cores": 0.2}
+    counts = {"load_seconds": 1390, "load_cpu_seconds": 1350}
+    starved = rank(0, {"data": 0.18}, readings, counts, workers=14)
+    (finding,) = diagnose(run(starved, config={"data.decode": "cpu"}, images=True))
+    assert (finding.cause, finding.overrides) == ("data_cpu", ["data.decode=auto"])
+    assert finding.share == pytest.approx(0.67)
+
+
+def test_faster_launches_are_promised_no_more_than_the_loader_can_feed():
+    (finding,) = diagnose(run(rank(0, {}, {"gpu_util": 0.2}, {"load_seconds": 200})))
+    assert (finding.cause, finding.expected_gain) == ("launch_bound", pytest.approx(1.5))
+
+
+def test_what_keeps_images_on_the_cpu_is_named_with_its_cost():
+    counts = {"load_seconds": 1400, "load_cpu_seconds": 1280}
+    busy = rank(0, {"data": 0.5}, {"gpu_util": 0.5, "worker_cores": 13.5, "idle_cores": 0.2}, counts, workers=14)
+    findings = diagnose(record := run(busy, kept_on_cpu="the transform Lambda"))
+    assert "Drop or replace the transform Lambda" in findings[0].fix
+    assert "the transform Lambda. That costs 5.0 ms an image, or 12.8 cores" in " ".join(verdict(record, findings))
 
 
 def test_two_causes_come_in_order_of_cost():

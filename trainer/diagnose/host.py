@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 
 from trainer.diagnose.finding import NOTABLE, Finding, gain_from_saving, named, only_rank, setting_fix, step_ms, typical
+from trainer.diagnose.pace import gpu_idle_share, loader_sets_the_pace, within_the_loaders_reach
 from trainer.measure.records import GROUPS, RankRecord, RunRecord
 
 IDLE = 0.15  # NVML's utilization is coarse.
@@ -13,14 +14,13 @@ TARGET_OVERHEAD = 0.03
 MOST_OVERHEAD = {"validation": 0.2, "checkpoint": NOTABLE, "logging": NOTABLE, "rest": 0.25}
 
 
-def gpu_idle_share(rank: RankRecord) -> float:
-    """How long the GPU had no kernel to run in the midst of a step. At least this: NVML counts all phases as busy."""
-    busy, seconds = rank.tally.readings.get("gpu_util", (1.0, 0.0))
-    return max(0.0, rank.tally.shares()["compute"] - busy) if seconds >= 0.5 else 0.0
-
-
 def starved_gpu(run: RunRecord) -> Iterator[Finding]:
     rank = typical(run, gpu_idle_share)
+    if not loader_sets_the_pace(rank):
+        yield from (within_the_loaders_reach(finding, rank) for finding in _idling_in_steps(run, rank))
+
+
+def _idling_in_steps(run: RunRecord, rank: RankRecord) -> Iterator[Finding]:
     tally, idle, syncs = rank.tally, gpu_idle_share(rank), rank.facts.syncs
     replayed = tally.share("graph") > tally.shares()["compute"] / 2
     if idle < (GRAPH_IDLE if replayed else IDLE) or len(rank.facts.devices) > 1:

@@ -1,10 +1,12 @@
-"""Waiting for data: data_cpu, data_io and data_startup."""
+"""Waiting for data: data_cpu, data_io, data_decoder and data_startup."""
 
 import dataclasses
 import math
 from collections.abc import Iterator
 
 from trainer.diagnose.finding import NOTABLE, Finding, gain_from_saving, named, only_rank, setting_fix, step_ms, typical
+from trainer.diagnose.images import cheaper_images, saturated_decoder
+from trainer.diagnose.pace import gpu_idle_share, loader_sets_the_pace
 from trainer.measure.records import RankRecord, RunRecord
 
 SHORTEST_WAIT_MS = 0.1  # Below this, the wait is the cost of asking for a batch.
@@ -16,10 +18,30 @@ def data_rules(run: RunRecord) -> Iterator[Finding]:
     rank = typical(run, startup_share)
     if (share := startup_share(rank)) >= NOTABLE:
         yield _startup(run, rank, share)
-    rank = typical(run, steady_share)
-    notable = steady_share(rank) >= NOTABLE and steady_share(rank) * step_ms(rank) >= SHORTEST_WAIT_MS
-    if notable and (finding := explain_wait(run, rank)):
-        yield dataclasses.replace(finding, rank=only_rank(run))
+    rank = typical(run, lambda rank: steady_share(rank) + _idle_for_the_loader(rank))
+    idle = _idle_for_the_loader(rank)
+    share = steady_share(rank) + idle
+    if share >= NOTABLE and share * step_ms(rank) >= SHORTEST_WAIT_MS and (finding := explain_wait(run, rank)):
+        yield dataclasses.replace(_with_idling(finding, idle), rank=only_rank(run))
+
+
+def _idle_for_the_loader(rank: RankRecord) -> float:
+    return gpu_idle_share(rank) if loader_sets_the_pace(rank) else 0.0
+
+
+def _with_idling(finding: Finding, idle: float) -> Finding:
+    """A starved step starts with nothing queued, and shares the cores with a loader at full tilt."""
+    if idle < NOTABLE:
+        return dataclasses.replace(finding, share=finding.share + idle)
+    share = finding.share + idle
+    evidence = (
+        f"{finding.evidence} The GPU idles for another {idle:.0%} within steps, "
+        "but faster launches would only wait longer for this loader."
+    )
+    fix = finding.fix
+    if finding.expected_gain:  # How much of the idling goes with the wait shows only afterwards.
+        fix += f" That gives from {finding.expected_gain:.1f} to {gain_from_saving(share):.1f} times the speed."
+    return dataclasses.replace(finding, share=share, evidence=evidence, fix=fix, expected_gain=None)
 
 
 def startup_share(rank: RankRecord) -> float:
@@ -44,11 +66,10 @@ def explain_wait(run: RunRecord, rank: RankRecord) -> Finding | None:
     # A few stalls beside a steady wait aren't its cause.
     periodic = 0 < stalls <= tally.steps / 2.5 and tally.counts.get("stall_seconds", math.inf) > share * tally.wall / 2
     waits += f", in a stall about every {tally.steps / stalls:.0f} steps" if periodic else ""
+    if finding := saturated_decoder(run, rank, share, waits):
+        return finding
     if (prefetching := tally.count("prefetch_seconds") / tally.wall) > 0.8:
-        evidence = (
-            f"{waits}. The thread that decodes and copies batches to the GPU is busy {min(1, prefetching):.0%} of "
-            "the time."
-        )
+        evidence = f"{waits}. The thread that takes batches to the GPU is busy {min(1, prefetching):.0%} of the time."
         return _without_cores(run, rank, share, evidence)
 
     # Loading, in cores: `occupied` counts waiting for storage too, and `computing` doesn't.
@@ -93,6 +114,8 @@ def explain_wait(run: RunRecord, rank: RankRecord) -> Finding | None:
     deeper = periodic and bool(workers) and run.facts.config.get("data.prefetch", 2) < 4
     overrides = [f"data.workers={better}", *["data.prefetch=4"] * deeper]
     fix, overrides = setting_fix(run, overrides, f"Give the DataLoader num_workers={better}.")
+    if busy and (cheaper := cheaper_images(run, rank)):
+        fix += f" Or: {cheaper[0]}"
     fix += "" if busy else " More reads then overlap. A local disk would help too."
     if not rank.facts.devices and rank.facts.threads > 1 and run.facts.config.get("speed.threads") == "auto":
         fix += " The step then gets fewer threads, which the estimate leaves out."
@@ -101,6 +124,8 @@ def explain_wait(run: RunRecord, rank: RankRecord) -> Finding | None:
 
 def _handing_over(run: RunRecord, rank: RankRecord, seen: str) -> Finding:
     fix = "More workers won't help. Put fewer separate tensors in a batch, or use larger batches."
+    if rank.facts.devices and run.facts.setting("decode") == "cpu" and cheaper_images(run, rank):
+        return _without_cores(run, rank, steady_share(rank), f"{seen}: handing each batch over is the limit.")
     if run.facts.images and rank.facts.devices:  # Such a batch is one tensor already.
         fix = "More workers won't help. One thread takes in every batch for the GPU: it needs a faster or quieter core."
     return Finding("data_cpu", rank.rank, steady_share(rank), f"{seen}: handing each batch over is the limit.", fix)
@@ -129,22 +154,18 @@ def _best_workers(rank: RankRecord, share: float, occupied: float, computing: fl
 
 
 def _without_cores(run: RunRecord, rank: RankRecord, share: float, evidence: str) -> Finding:
-    facts = run.facts
-    if facts.images and rank.facts.devices and facts.config.get("data.decode") == "cpu":
-        overrides = ["data.decode=gpu"]
-    elif facts.images and facts.config.get("data.cache") is False:
-        overrides = ["data.cache=true"]
-    else:
-        cheaper = (
-            "store smaller files"
-            if facts.images
-            else "do less per sample, keep the data as tensors, or decode on the GPU"
-        )
-        return Finding(
-            "data_cpu", rank.rank, share, evidence, f"More workers won't help. Give the job more cores, or {cheaper}."
-        )
-    fix = f"More workers won't help. Set {overrides[0]}, or give the job more cores."
-    return Finding("data_cpu", rank.rank, share, evidence, fix, False, gain_from_saving(share), overrides)
+    if cheaper := cheaper_images(run, rank):
+        fix, overrides = cheaper
+        fix = f"More workers won't help. {fix}"
+        return Finding("data_cpu", rank.rank, share, evidence, fix, False, gain_from_saving(share), overrides)
+    less = (
+        "store smaller files"
+        if run.facts.images
+        else "do less per sample, keep the data as tensors, or decode on the GPU"
+    )
+    return Finding(
+        "data_cpu", rank.rank, share, evidence, f"More workers won't help. Give the job more cores, or {less}."
+    )
 
 
 def _startup(run: RunRecord, rank: RankRecord, share: float) -> Finding:

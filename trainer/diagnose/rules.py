@@ -2,6 +2,8 @@
 
 from trainer.diagnose import device, host, loading, scaling
 from trainer.diagnose.finding import Finding, mean_share
+from trainer.diagnose.images import cost_of_cpu_path
+from trainer.diagnose.pace import gpu_idle_share
 from trainer.measure.efficiency import flops_text, mfu, tflops
 from trainer.measure.records import GROUPS, RunRecord
 
@@ -62,9 +64,11 @@ def verdict(run: RunRecord, findings: list[Finding]) -> list[str]:
         sentences.append(
             f"No findings. The run is bound by {group}, {mean_share(run, *GROUPS[group]):.0%} of its time{speed}."
         )
-        if (idle := host.gpu_idle_share(rank)) >= host.IDLE:
+        if (idle := gpu_idle_share(rank)) >= host.IDLE:
             sentences.append(f"That includes {idle:.0%} in which the GPU waits for Python to replay so short a step.")
         sentences.append(f"To go faster: {', or '.join(_next_steps(run))}.")
+    if cost := cost_of_cpu_path(run, rank):
+        sentences.append(cost)
     busy, active, memory = (rank.tally.reading(name) for name in ("gpu_util", "sm_activity", "gpu_memory_gb"))
     if rank.facts.devices and busy is None:
         sentences.append(
