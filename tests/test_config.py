@@ -20,6 +20,25 @@ def test_resnet50_has_torchvisions_published_settings():
     assert load(["recipe=vgg16", "data.path=photos"])[0].recipe["arch"] == "vgg16"
 
 
+def test_the_modern_recipes_have_torchvisions_published_settings():
+    v2, _ = load(["recipe=resnet50_v2", "data.path=photos"])
+    assert (v2.train.batch_size, v2.train.epochs, v2.optim.lr, v2.optim.decay_norms) == (1024, 600, 0.5, False)
+    assert [v2.recipe[key] for key in ("arch", "image_size", "auto_augment")] == ["resnet50", 176, "trivial_wide"]
+    vit, _ = load(["recipe=vit_b_16", "data.path=photos"])
+    assert (vit.train.batch_size, vit.optim.name, vit.optim.lr, vit.train.clip_norm) == (4096, "adamw", 0.003, 1)
+
+
+def test_a_users_recipe_keeps_a_name_that_a_built_in_one_has_too():
+    Path("vit_b_16.py").write_text(Path("toy.py").read_text())
+    assert load(["recipe=vit_b_16"])[0].optim == load(["recipe=toy"])[0].optim
+    Path("conf/recipe").mkdir(parents=True)
+    Path("conf/recipe/resnet50_v2.yaml").write_text("# @package _global_\ndefaults: [resnet50, _self_]\nseed: 7\n")
+    Path("conf/recipe/birds.yaml").write_text("# @package _global_\ndefaults: [resnet50_v2]\n")
+    for name in ("resnet50_v2", "birds"):
+        config, _ = load([f"recipe={name}", "data.path=x"])
+        assert (config.seed, config.train.epochs) == (7, 90)
+
+
 @pytest.mark.parametrize(
     ("override", "expected"),
     [

@@ -4,8 +4,12 @@ import importlib
 import importlib.util
 import inspect
 import re
+import shutil
 import sys
+import tempfile
 import typing
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -15,6 +19,8 @@ from trainer.recipe import Recipe
 
 BUILT_IN_CONF = (Path(__file__).parents[1] / "conf").resolve()
 BUILT_IN_CODE = (Path(__file__).parents[1] / "recipes").resolve()
+# The first release's names. Any other built-in name was free then, so a user's own recipe may already have it.
+RESERVED_NAMES = ("dcgan", "lenet", "resnet18", "resnet50", "tabular", "vgg16", "volume3d")
 
 
 def user_conf() -> Path | None:
@@ -26,6 +32,24 @@ def user_conf() -> Path | None:
 
 def yaml_recipes(conf: Path | None) -> list[str]:
     return sorted(path.stem for path in conf.glob("recipe/*.yaml")) if conf else []
+
+
+def displaced_recipes() -> list[str]:
+    """The built-in recipes that give way to the user's own of the same name."""
+    own = yaml_recipes(user_conf())
+    unreserved = [name for name in yaml_recipes(BUILT_IN_CONF) if name not in RESERVED_NAMES]
+    return [name for name in unreserved if name in own or _mentions_recipe(Path(f"{name}.py"))]
+
+
+@contextmanager
+def built_in_conf() -> Iterator[Path]:
+    """The built-in configs. Hydra prefers them to the user's, so the displaced ones are left out of a copy."""
+    displaced = [f"{name}.yaml" for name in displaced_recipes()]
+    if not displaced:
+        yield BUILT_IN_CONF
+        return
+    with tempfile.TemporaryDirectory() as folder:
+        yield shutil.copytree(BUILT_IN_CONF, Path(folder, "conf"), ignore=shutil.ignore_patterns(*displaced))
 
 
 def recipe_names() -> list[str]:

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 import yaml
-from hydra import compose, initialize_config_module
+from hydra import compose, initialize_config_dir
 from hydra.core.config_store import ConfigStore
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
@@ -99,7 +99,7 @@ def _checked_recipe_name(name: str | None) -> str:
     name = name.removesuffix(".py")
     if name not in names and not (name.isidentifier() and Path(f"{name}.py").is_file()):
         raise UserError(f"Unknown recipe '{name}'. {suggest(name, names)} Your own goes in ./NAME.py.")
-    if name in catalog.yaml_recipes(catalog.BUILT_IN_CONF) and name in catalog.yaml_recipes(catalog.user_conf()):
+    if name in catalog.RESERVED_NAMES and name in catalog.yaml_recipes(catalog.user_conf()):
         raise UserError(f"conf/recipe/{name}.yaml has the name of a built-in recipe. Give it another name.")
     return name
 
@@ -157,10 +157,10 @@ def _compose(name: str, options: dict[str, Any], from_file: dict[str, Any], over
     store, conf = ConfigStore.instance(), catalog.user_conf()
     store.store("schema", as_dict(Config(recipe={"name": name, **options})))
     store.store("user_file", from_file)
-    has_yaml = name in catalog.yaml_recipes(catalog.BUILT_IN_CONF) + catalog.yaml_recipes(conf)
     search = [f"hydra.searchpath=[{_quoted(f'file://{conf}')}]"] if conf else []
     try:
-        with initialize_config_module("trainer.conf", version_base="1.3"):
+        with catalog.built_in_conf() as built_in, initialize_config_dir(str(built_in), version_base="1.3"):
+            has_yaml = name in catalog.yaml_recipes(built_in) + catalog.yaml_recipes(conf)
             composed = compose("config", [f"recipe={name}"] * has_yaml + [*search, *overrides])
         return OmegaConf.to_container(composed, resolve=True, throw_on_missing=True)  # type: ignore[return-value]
     except (HydraException, OmegaConfBaseException, yaml.YAMLError) as error:
