@@ -1,6 +1,6 @@
-"""ResNet-50 at batch 256 on real JPEGs: the trainer, its peers and the ceiling, in a row on one card.
+"""ResNet-50 and ViT-B/16 at batch 256 on photos: the trainer, its peers and the ceilings, in a row on one card.
 
-python -m benchmarks.resnet50 PHOTOS     # PHOTOS/CLASS/*.jpg, linked into 51,200 files
+python -m benchmarks.resnet50 PHOTOS     # any folder of photos
 """
 
 import argparse
@@ -12,40 +12,45 @@ import traceback
 from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
-from itertools import cycle, islice
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
 from benchmarks import resnet50_peers as peers
-from benchmarks.harness import Stopwatch, hardware, print_markdown, run_trainer, with_spread
+from benchmarks.harness import HERE, Stopwatch, hardware, print_markdown, run_trainer, with_spread
+from benchmarks.photo_mix import MIXES, SPLITS, find_photos, link_tree, make_mix
 from trainer.hardware.cpu import read_cpu
 
-FILES, EPOCH_SECONDS = 51_200, 7.5  # on an H200
+EPOCH_SECONDS = 7.5  # on an H200
 FILLING = 1.2  # epochs that aren't timed with the cache on
-Result = tuple[float, float | None]  # images/s, and the seconds from the start of the process to full speed
+PORTED = ("recipe=ported", "train.epochs=90", "optim.name=sgd", "optim.lr=0.1", "optim.weight_decay=1e-4")
 
 
-def link_tree(photos: Path, root: Path) -> None:
-    files = sorted(path.resolve() for path in photos.glob("*/*") if path.suffix.lower() in (".jpg", ".jpeg"))
-    for split, count in (("train", FILES), ("val", len(files))):
-        for index, file in enumerate(islice(cycle(files), count)):
-            (root / split / file.parent.name).mkdir(parents=True, exist_ok=True)
-            (root / split / file.parent.name / f"{index}.jpg").symlink_to(file)
+class Result(NamedTuple):
+    rate: float  # images/s
+    remark: str = ""
+
+
+Row = Callable[[], Result]
 
 
 def with_trainer(root: Path, seconds: float, *overrides: str, forked: bool = True) -> Result:
-    """The default 90-epoch job with the cache off, and like its peers without validation."""
+    """The default long job with the cache off, and like its peers without validation."""
     job = ["recipe=resnet50", f"data.path={root}", f"train.batch_size={peers.BATCH}", "data.cache=false"]
-    summary = run_trainer([*job, "train.validate_every=0", *overrides], seconds=seconds, forked=forked)
+    summary = run_trainer([*job, "train.validate_every=0", *overrides], seconds=seconds, cwd=HERE, forked=forked)
     print(summary["output"], file=sys.stderr)
     rate = summary["samples_per_second"]
     if "data.cache=true" in overrides:
-        later = [point for point in summary["record"].history if point["step"] > FILLING * FILES / peers.BATCH]
+        first_timed = FILLING * SPLITS["train"] / peers.BATCH
+        later = [point for point in summary["record"].history if point["step"] > first_timed]
         if not later:
             raise RuntimeError("The run ended within its first epoch. Raise --seconds.")
         rate = statistics.harmonic_mean([point["samples_per_second"] for point in later])
-    return rate, None if forked else summary["seconds_to_full_speed"]
+    remarks = [f"first finding: {finding['cause']}" for finding in summary["findings"][:1]]
+    if not forked:
+        remarks.append(f"at full speed after {summary['seconds_to_full_speed']:.0f} s")
+    return Result(rate, "; ".join(remarks))
 
 
 def on_four_cores(root: Path, seconds: float) -> Result:
@@ -57,17 +62,23 @@ def on_four_cores(root: Path, seconds: float) -> Result:
         os.sched_setaffinity(0, allowed)
 
 
-def contenders(root: Path, seconds: float) -> dict[str, Callable[[], Result]]:
-    def peer(measure: Callable[..., Stopwatch], *workers: int) -> Callable[[], Result]:
-        return lambda: (measure(root / "train", *workers).rate, None)
+def contenders(root: Path, web: Path, seconds: float) -> dict[str, Row]:
+    def peer(measure: Callable[..., Stopwatch], *arguments: object) -> Row:
+        return lambda: Result(measure(root / "train", *arguments).rate)
 
+    ours = partial(with_trainer, root, seconds)
     cores = read_cpu().usable()[0]
     return {
-        "trainer": partial(with_trainer, root, seconds, forked=False),
-        "with validation": partial(with_trainer, root, seconds + 2 * EPOCH_SECONDS, "train.validate_every=1"),
+        "the trainer": partial(ours, forked=False),
+        "on the web mix": partial(with_trainer, web, seconds),
         "on 4 cores": partial(on_four_cores, root, seconds),
+        "without the JPEG engine": partial(ours, "data.decode=workers"),
+        "with validation": partial(ours, "train.validate_every=1"),
         "with the cache": partial(with_trainer, root, seconds + FILLING * EPOCH_SECONDS, "data.cache=true"),
-        "under DDP, one rank": partial(with_trainer, root, seconds, "strategy=ddp"),
+        "under DDP, one rank": partial(ours, "strategy=ddp"),
+        "torchvision recipe, stock": partial(ours, *PORTED),
+        "torchvision recipe, TrivialAugmentWide and erasing": partial(ours, *PORTED, "recipe.modern=true"),
+        "torchvision recipe, data.decode=cpu": partial(ours, *PORTED, "data.decode=cpu"),
         "ceiling: plain torch.compile": peer(peers.ceiling),
         "ceiling: the fastest step known": peer(peers.best_ceiling),
         f"hand-tuned script, {cores - 1} workers": peer(peers.hand_tuned, cores - 1),
@@ -75,10 +86,12 @@ def contenders(root: Path, seconds: float) -> dict[str, Callable[[], Result]]:
         f"timm's loader, {cores - 1} workers": peer(peers.with_timm, cores - 1),
         **{f"Lightning, {n} workers": peer(peers.with_lightning, n) for n in (cores, cores * 5 // 4)},
         "typical script": peer(peers.typical),
+        "ViT-B/16 with RandAugment": partial(ours, "recipe=vit_b_16"),
+        "ViT-B/16 ceiling: compiled, one CUDA graph": peer(peers.best_ceiling, "vit_b_16"),
     }
 
 
-def measure(rows: dict[str, Callable[[], Result]], repeats: int) -> dict[str, list[Result]]:
+def measure(rows: dict[str, Row], repeats: int) -> dict[str, list[Result]]:
     """In rounds. Lightning's slower worker count and the typical script, which is far behind, are run once."""
     results: dict[str, list[Result]] = defaultdict(list)
     for _ in range(repeats):
@@ -94,11 +107,25 @@ def measure(rows: dict[str, Callable[[], Result]], repeats: int) -> dict[str, li
     return {name: runs for name, runs in results.items() if runs}
 
 
+def print_results(results: dict[str, list[Result]]) -> None:
+    rates = {name: [run.rate for run in runs] for name, runs in results.items()}
+    medians = {name: statistics.median(values) for name, values in rates.items()}
+    table = []
+    for name, runs in results.items():
+        ceilings = [medians[other] for other in rates if "ceiling" in other and ("ViT" in other) == ("ViT" in name)]
+        share = f"{medians[name] / max(ceilings):.1%}" if ceilings else ""
+        table.append([name, with_spread(rates[name]), share, runs[-1].remark])
+    print(f"\n{hardware()}\n")
+    print_markdown(["", "images/s", "of the ceiling", ""], table)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("photos", type=Path)
-    parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--seconds", type=float, default=10, help="for which the trainer is timed")
+    parser.add_argument("--as-is", action="store_true", help="time the photos themselves, not the imagenet mix")
+    parser.add_argument("--trees", type=Path, help="keep the mixes in this folder, and use those that it has")
+    parser.add_argument("--repeats", type=int, default=1)
+    parser.add_argument("--seconds", type=float, default=15, help="for which the trainer is timed")
     parser.add_argument("--only", nargs="+", default=[""], metavar="WORD", help="the rows with one of these")
     parser.add_argument("--without", nargs="+", default=[], metavar="WORD", help="not the rows with one of these")
     given = parser.parse_args()
@@ -107,25 +134,16 @@ def main() -> None:
         return any(word in name for word in given.only) and not any(word in name for word in given.without)
 
     with tempfile.TemporaryDirectory() as scratch:
-        link_tree(given.photos, root := Path(scratch))
-        rows = contenders(root, given.seconds)
-        results = measure({name: rows[name] for name in rows if name == "trainer" or is_wanted(name)}, given.repeats)
-
-    rates = {name: [rate for rate, _ in runs] for name, runs in results.items()}
-    ours = statistics.median(rates["trainer"])
-    print(f"\n{hardware()}\n")
-    print_markdown(
-        ["", "images/s", "the trainer's ratio", "start to full speed, s"],
-        [
-            [
-                name,
-                with_spread(rates[name]),
-                f"{ours / statistics.median(rates[name]):.2f}",
-                ", ".join(f"{start:.0f}" for _, start in runs if start),
-            ]
-            for name, runs in results.items()
-        ],
-    )
+        trees = (given.trees or Path(scratch)).resolve()
+        for mix in MIXES:
+            if not (trees / mix).exists():
+                make_mix(given.photos, trees / mix, mix)
+        root = trees / "imagenet"
+        if given.as_is:
+            root = Path(scratch, "as-is")
+            link_tree(find_photos(given.photos), root)
+        rows = contenders(root, trees / "web", given.seconds)
+        print_results(measure({name: row for name, row in rows.items() if is_wanted(name)}, given.repeats))
 
 
 if __name__ == "__main__":

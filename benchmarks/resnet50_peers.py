@@ -112,9 +112,9 @@ def ceiling(folder: Path) -> Stopwatch:
     return Stopwatch(10, 50, BATCH).run(repeat(_resident_batch(folder)), _compiled_step(folder))
 
 
-def best_ceiling(folder: Path) -> Stopwatch:
-    """The fastest step known: compiled with a folded stem, with cuDNN's search, and replayed as a CUDA graph."""
-    watch, batch, step = Stopwatch(10, 50, BATCH), _resident_batch(folder), _compiled_step(folder, folded=True)
+def best_ceiling(folder: Path, arch: str = "resnet50") -> Stopwatch:
+    """The fastest step known: compiled, any 7x7 stem folded, with cuDNN's search, and replayed as a CUDA graph."""
+    watch, batch, step = Stopwatch(10, 50, BATCH), _resident_batch(folder), _compiled_step(folder, arch, folded=True)
     for _ in range(3):
         step(batch)
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), capture_error_mode="thread_local"):
@@ -128,9 +128,9 @@ def _resident_batch(folder: Path) -> tuple[torch.Tensor, torch.Tensor]:
 
 
 @cache
-def _compiled_step(folder: Path, folded: bool = False) -> Any:
+def _compiled_step(folder: Path, arch: str = "resnet50", folded: bool = False) -> Any:
     """Once each, since a model that is compiled too often falls back to eager."""
-    model = _model(folder)
+    model = _model(folder, arch)
     if folded:
         Compiler().compile([model], fold_stems=True, draws=False)
     else:
@@ -169,9 +169,9 @@ def _bf16_step(model: nn.Module) -> Any:
     return step
 
 
-def _model(folder: Path, channels_last: bool = True) -> nn.Module:
+def _model(folder: Path, arch: str = "resnet50", channels_last: bool = True) -> nn.Module:
     _tune(channels_last)
-    model = torchvision.models.resnet50(num_classes=len(_classes(folder))).to(DEVICE)
+    model = torchvision.models.get_model(arch, num_classes=len(_classes(folder))).to(DEVICE)
     return model.to(memory_format=NHWC) if channels_last else model
 
 

@@ -8,14 +8,14 @@ from pathlib import Path
 import torch
 
 from benchmarks.harness import HERE, hardware, print_markdown, run_tool, run_trainer
-from benchmarks.resnet50 import link_tree
+from benchmarks.photo_mix import find_photos, link_tree
 from benchmarks.small_models import volumes
 
 Case = tuple[str, str, str | None]  # the job, its bad settings, and the best known
 
 
 def gpu_cases(photos: Path, scratch: Path) -> list[Case]:
-    link_tree(photos, scratch / "photos")
+    link_tree(find_photos(photos), scratch / "photos")
     volume = " ".join(["recipe=volume3d", *volumes(scratch, scratch)[0]])
     resnet = f"recipe=resnet18 data.path={scratch}/photos"
     return [
