@@ -17,7 +17,7 @@ from trainer.images.cache import GpuCache, HostCache
 from trainer.images.cpu_source import CpuImageSource, ImageFormat
 from trainer.images.decode import decoded_bytes
 from trainer.images.image_set import recognize
-from trainer.images.nvjpeg import Decoder
+from trainer.images.nvjpeg import shared_decoder
 
 # Workers decode for the first two. Without a GPU, Triton interprets the kernels.
 KERNEL_PATHS = [
@@ -67,7 +67,7 @@ def make_source(dataset, path, cache=False, training=True):
     if cache:
         on_device = path == "gpu" or cache == "gpu"
         kept = GpuCache(len(dataset), size, device) if on_device else HostCache("test", len(dataset), size)
-    decoder = Decoder(device) if path == "gpu" else None
+    decoder = shared_decoder(device) if path == "gpu" else None
     return GpuImageSource(images, 0, form, bad, decoder, kept, SharedBuffers(0, 2)), bad
 
 

@@ -121,10 +121,10 @@ def test_the_classifier_learns_on_the_gpu(how):
 @pytest.mark.gpu
 def test_two_ranks_train_from_their_caches_as_they_do_without():
     class_tree("photos", 20, size=(128, 104))
-    job = f"{SMALL} train.epochs=3 data.workers=1 speed.precision=fp32 optim.lr=0.0001"
+    job = f"{SMALL} train.epochs=3 data.workers=1 speed.precision=fp32 optim.lr=0"  # BatchNorm's statistics still move.
     cached, plain = train_on_two_nodes(job, "cached"), train_on_two_nodes(f"{job} data.cache=false")
     assert "filled before the first step" in cached.summary["settings"]["cache"]["reason"]
-    assert_same_weights(cached.checkpoint()["model"], plain.checkpoint()["model"], 0.01)
+    assert_same_weights(cached.checkpoint()["model"], plain.checkpoint()["model"], 1e-3)
 
 
 @pytest.mark.gpu

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 
 from trainer.diagnose.finding import NOTABLE, Finding, gain_from_saving, named, only_rank, setting_fix, step_ms, typical
-from trainer.diagnose.pace import gpu_idle_share, loader_sets_the_pace, within_the_loaders_reach
+from trainer.diagnose.pace import gpu_idle_share, is_replayed, loader_sets_the_pace, within_the_loaders_reach
 from trainer.measure.records import GROUPS, RankRecord, RunRecord
 
 IDLE = 0.15  # NVML's utilization is coarse.
@@ -22,7 +22,7 @@ def starved_gpu(run: RunRecord) -> Iterator[Finding]:
 
 def _idling_in_steps(run: RunRecord, rank: RankRecord) -> Iterator[Finding]:
     tally, idle, syncs = rank.tally, gpu_idle_share(rank), rank.facts.syncs
-    replayed = tally.share("graph") > tally.shares()["compute"] / 2
+    replayed = is_replayed(rank)
     if idle < (GRAPH_IDLE if replayed else IDLE) or len(rank.facts.devices) > 1:
         return
     if syncs:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from trainer.diagnose.finding import NOTABLE, Finding, gain_from_saving, named, only_rank, setting_fix, step_ms, typical
 from trainer.diagnose.images import cheaper_images, saturated_decoder
-from trainer.diagnose.pace import gpu_idle_share, loader_sets_the_pace
+from trainer.diagnose.pace import gpu_idle_share, is_replayed, loader_sets_the_pace
 from trainer.measure.records import RankRecord, RunRecord
 
 SHORTEST_WAIT_MS = 0.1  # Below this, the wait is the cost of asking for a batch.
@@ -26,7 +26,7 @@ def data_rules(run: RunRecord) -> Iterator[Finding]:
 
 
 def _idle_for_the_loader(rank: RankRecord) -> float:
-    return gpu_idle_share(rank) if loader_sets_the_pace(rank) else 0.0
+    return gpu_idle_share(rank) if loader_sets_the_pace(rank) and not is_replayed(rank) else 0.0
 
 
 def _with_idling(finding: Finding, idle: float) -> Finding:
@@ -40,8 +40,8 @@ def _with_idling(finding: Finding, idle: float) -> Finding:
     )
     fix = finding.fix
     if finding.expected_gain:  # How much of the idling goes with the wait shows only afterwards.
-        fix += f" That gives from {finding.expected_gain:.1f} to {gain_from_saving(share):.1f} times the speed."
-    return dataclasses.replace(finding, share=share, evidence=evidence, fix=fix, expected_gain=None)
+        fix += f" If the idling ends too, that gives up to {gain_from_saving(share):.1f} times the speed."
+    return dataclasses.replace(finding, share=share, evidence=evidence, fix=fix)
 
 
 def startup_share(rank: RankRecord) -> float:

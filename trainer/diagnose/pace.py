@@ -15,6 +15,11 @@ def gpu_idle_share(rank: RankRecord) -> float:
     return max(0.0, rank.tally.shares()["compute"] - busy) if seconds >= 0.5 else 0.0
 
 
+def is_replayed(rank: RankRecord) -> bool:
+    """Whether the steps run as a CUDA graph, which leaves no gaps between their kernels."""
+    return rank.tally.share("graph") > rank.tally.shares()["compute"] / 2
+
+
 def loader_utilization(rank: RankRecord) -> float:
     """The share of the time in which the loader's busiest stage is at work. It is 0 without workers."""
     tally, workers = rank.tally, rank.facts.workers

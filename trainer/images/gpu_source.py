@@ -94,9 +94,7 @@ class GpuImageSource:
     def _decode(self, files: np.ndarray, jpegs: torch.Tensor, scratch: torch.Tensor) -> dict[int, str]:
         assert self._decoder
         started = time.perf_counter()
-        sources = jpegs.data_ptr() + files["start"]
-        targets = scratch.data_ptr() + files["decode_at"]
-        refused = self._decoder.decode(sources, files["length"], targets, files["width"], files["subsampling"])
+        refused = self._decoder.decode(files, jpegs.data_ptr(), scratch.data_ptr())
         self.decode_seconds += time.perf_counter() - started
 
         damaged = {}

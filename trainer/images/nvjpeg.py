@@ -6,7 +6,9 @@ with NO_PIPELINE and 52 ms without; and only with INTERPOLATE_CHROMA are the pix
 
 import ctypes
 import functools
-from concurrent.futures import ThreadPoolExecutor
+import math
+import threading
+from collections.abc import Callable
 from ctypes import byref, c_void_p
 
 import numpy as np
@@ -14,10 +16,12 @@ import psutil
 import torch
 import torchvision.io  # noqa: F401  (loads the library)
 
-LANES = 2
 _GPU_HYBRID, _HARDWARE = 2, 3
 _NO_PIPELINE, _INTERPOLATE_CHROMA = 1, 1 << 5
 _INTERLEAVED_RGB = 5
+_FULL_CHROMA = 0
+_USUAL_BATCH = 256
+_SIDE_STEP = 1024
 
 
 class DecodeError(Exception):
@@ -49,18 +53,19 @@ class _Handle:
     def __init__(self, backend: int) -> None:
         self._handle, self._state = c_void_p(), c_void_p()
         self._batch = 0
+        self._room = (0, 0) if backend == _HARDWARE else None
         flags = _INTERPOLATE_CHROMA | (_NO_PIPELINE if backend == _HARDWARE else 0)
         _call("nvjpegCreateEx", backend, None, None, flags, byref(self._handle))
         _call("nvjpegJpegStateCreate", self._handle, byref(self._state))
 
-    def decode(self, files: np.ndarray) -> None:
-        """A row of `files` is a file's address, its length, the address for its pixels, and its width."""
+    def decode(self, files: np.ndarray, source: int, target: int) -> None:
+        self._make_room(files["width"].max(), files["height"].max())
         images = np.zeros((len(files), 8), np.int64)  # nvjpegImage_t: four planes, then four pitches
-        images[:, 0] = files[:, 2]
-        images[:, 4] = files[:, 3] * 3
-        arrays = [np.ascontiguousarray(files[:, 0]), np.ascontiguousarray(files[:, 1]), images]
+        images[:, 0] = target + files["decode_at"]
+        images[:, 4] = files["width"] * 3
+        arrays = [source + files["start"], np.ascontiguousarray(files["length"]), images]
         if len(files) != self._batch:
-            _call("nvjpegDecodeBatchedInitialize", self._handle, self._state, len(files), 1, _INTERLEAVED_RGB)
+            self._initialize(len(files))
         self._batch = 0  # A failed batch must be initialized again.
         pointers = [c_void_p(array.ctypes.data) for array in arrays]
         stream = c_void_p(torch.cuda.current_stream().cuda_stream)
@@ -71,67 +76,73 @@ class _Handle:
         _call("nvjpegJpegStateDestroy", self._state)
         _call("nvjpegDestroy", self._handle)
 
+    def _initialize(self, batch: int) -> None:
+        _call("nvjpegDecodeBatchedInitialize", self._handle, self._state, batch, 1, _INTERLEAVED_RGB)
+        self._batch = batch
 
-class _Lane:
-    """A stream with a handle for each subsampling. A handle that gets several is three times slower."""
+    def _make_room(self, width: int, height: int) -> None:
+        """Grow all the engine's buffers in large steps.
 
-    def __init__(self, device: torch.device, backend: int) -> None:
-        self._stream = torch.cuda.Stream(device, priority=-1)
-        self._backend = backend
-        self._handles: dict[int, _Handle] = {}
-
-    def decode(self, files: np.ndarray, subsamplings: np.ndarray, rows: np.ndarray) -> dict[int, DecodeError]:
-        refused: dict[int, DecodeError] = {}
-        torch.cuda.set_device(self._stream.device)
-        with torch.cuda.stream(self._stream):
-            wait_for_stream(self._stream.device)  # It gives a new thread the CUDA context, which nvJPEG assumes.
-            for subsampling in np.unique(subsamplings[rows]).tolist():
-                if subsampling not in self._handles:
-                    self._handles[subsampling] = _Handle(self._backend)
-                refused |= self._sift(self._handles[subsampling], files, rows[subsamplings[rows] == subsampling])
-            wait_for_stream(self._stream.device)
-        return refused
-
-    def _sift(self, handle: _Handle, files: np.ndarray, rows: np.ndarray) -> dict[int, DecodeError]:
-        """One file fails the whole call, so a failed call is halved until that file is alone."""
-        try:
-            handle.decode(files[rows])
-            return {}
-        except DecodeError as error:
-            wait_for_stream(self._stream.device)
-            if len(rows) == 1:
-                return {int(rows[0]): error}
-        half = len(rows) // 2
-        return self._sift(handle, files, rows[:half]) | self._sift(handle, files, rows[half:])
+        Left alone, each grows whenever it meets a larger file, and every time that waits for the training step.
+        """
+        if self._room is None or (width <= self._room[0] and height <= self._room[1]):
+            return
+        width = max(self._room[0], math.ceil(width / _SIDE_STEP) * _SIDE_STEP)
+        height = max(self._room[1], math.ceil(height / _SIDE_STEP) * _SIDE_STEP)
+        self._initialize(_USUAL_BATCH)
+        shape = (_USUAL_BATCH, width, height, _FULL_CHROMA, _INTERLEAVED_RGB)
+        _call("nvjpegDecodeBatchedPreAllocate", self._handle, self._state, *shape)
+        self._room = (width, height)
 
 
 class Decoder:
-    """Shares each batch among a few threads. One alone leaves the JPEG engine idle while it copies and waits."""
+    """It has a handle for each subsampling, since one that gets several is three times slower."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        backend = _HARDWARE if has_engine() else _GPU_HYBRID
-        self._lanes = [_Lane(device, backend) for _ in range(LANES if backend == _HARDWARE else 1)]
-        self._threads = ThreadPoolExecutor(len(self._lanes), "nvjpeg")
+        self._backend = _HARDWARE if has_engine() else _GPU_HYBRID
+        self._handles: dict[int, _Handle] = {}
+        self._lock = threading.Lock()
 
-    def decode(
-        self,
-        sources: np.ndarray,
-        lengths: np.ndarray,
-        targets: np.ndarray,
-        widths: np.ndarray,
-        subsamplings: np.ndarray,
-    ) -> dict[int, DecodeError]:
-        """Decode from host addresses to packed RGB at device addresses. Returns the files that it refuses, by row."""
-        files = np.column_stack([sources, lengths, targets, widths])
-        largest_first = np.argsort(-lengths)  # The small ones then run beside them, and none is left to wait for.
+    def decode(self, files: np.ndarray, source: int, target: int) -> dict[int, DecodeError]:
+        """Decode to packed RGB, and return the files that nvJPEG refuses, by row.
+
+        Each record of `files` has a `length`, `width`, `height` and `subsampling`. Its `start` counts from the host
+        address `source`, and its `decode_at` from the device address `target`.
+        """
+        refused: dict[int, DecodeError] = {}
+        largest_first = np.argsort(-files["length"])  # The small ones run beside them, and none is left to wait for.
+        subsamplings = files["subsampling"][largest_first]
         # The JPEG engine works outside the stream's order, and the targets may have just been in use on it.
         wait_for_stream(self._device)
-        jobs = [
-            self._threads.submit(lane.decode, files, subsamplings, largest_first[number :: len(self._lanes)])
-            for number, lane in enumerate(self._lanes)
-        ]
-        return {row: error for job in jobs for row, error in job.result().items()}
+        with self._lock:
+            for subsampling in np.unique(subsamplings).tolist():
+                if subsampling not in self._handles:
+                    self._handles[subsampling] = _Handle(self._backend)
+                decode = functools.partial(self._handles[subsampling].decode, source=source, target=target)
+                refused |= self._sift(decode, files, largest_first[subsamplings == subsampling])
+            wait_for_stream(self._device)
+        return refused
+
+    def _sift(
+        self, decode: Callable[[np.ndarray], None], files: np.ndarray, rows: np.ndarray
+    ) -> dict[int, DecodeError]:
+        """One file fails the whole call, so a failed call is halved until that file is alone."""
+        try:
+            decode(files[rows])
+            return {}
+        except DecodeError as error:
+            wait_for_stream(self._device)
+            if len(rows) == 1:
+                return {int(rows[0]): error}
+        half = len(rows) // 2
+        return self._sift(decode, files, rows[:half]) | self._sift(decode, files, rows[half:])
+
+
+@functools.cache
+def shared_decoder(device: torch.device) -> Decoder:
+    """One for training and validation, since its handles are slow to create and keep GPU memory."""
+    return Decoder(device)
 
 
 @functools.cache

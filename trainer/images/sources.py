@@ -67,7 +67,7 @@ def gpu_source(images: ImageSet, order: Order, plan: Plan, form: ImageFormat, ba
         cache = GpuCache(len(images), decoded_bytes(images) // sharers, form.device)
     elif plan.cache.value:
         cache = _host_cache(images, order)
-    decoder = nvjpeg.Decoder(form.device) if plan.decode.value == "gpu" else None
+    decoder = nvjpeg.shared_decoder(form.device) if plan.decode.value == "gpu" else None
     # A worker has its prefetched batches, and one that is being read.
     buffers = SharedBuffers(plan.cores.workers.value, plan.prefetch.value + 2)
     return GpuImageSource(images, order.seed, form, bad, decoder, cache, buffers)

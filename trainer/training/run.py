@@ -1,6 +1,7 @@
 """Assembles a run from a prepared job: its folder, feeds, monitor and step, and then the loop."""
 
 import dataclasses
+import os
 from collections.abc import Sequence
 from contextlib import ExitStack, closing, suppress
 from pathlib import Path
@@ -40,6 +41,8 @@ from trainer.training.validation import Validation
 
 def train(config: Config, recipe_class: type[Recipe], overrides: Sequence[str] = ()) -> int:
     """Run to the end or to a signal. Returns the process's exit code."""
+    # Streams share 8 hardware queues by default, and nvJPEG uses 7 at once. Any more, and it waits for the step.
+    os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
     with ExitStack() as stack:
         job = prepare(config, recipe_class, stack)
         folder, checkpoint = resume.open_folder(config, job.group, stack)
