@@ -1,11 +1,12 @@
-"""The image recipe's options for augmentation, and the transforms that they stand for."""
+"""The image recipe's options for crops and augmentation, and the transforms that they stand for."""
 
 from typing import Any, Literal
 
 from torchvision.transforms import v2
 
-from trainer import UserError
+from trainer import Recipe, UserError, notice
 from trainer.images import RandomResizedCrop
+from trainer.recipe import redefines
 
 LARGEST = {
     "min_crop_area": 1,
@@ -21,8 +22,11 @@ BILINEAR = v2.InterpolationMode.BILINEAR
 
 
 class Augmentation:
-    """A recipe that inherits from this gets these options."""
+    """A recipe that inherits from this gets these options, and `read_augmentation` gives their values."""
 
+    _yields_its_names = True  # A subclass of the image recipe may have had any of them first, with its own meaning.
+
+    val_crop_size: int | None = None  # the training crop's by default
     min_crop_area: float = 0.08  # the least share of an image that a crop shows
     horizontal_flip: bool = True
     vertical_flip: bool = False
@@ -36,33 +40,49 @@ class Augmentation:
     random_blur: float = 0.0
     random_erase: float = 0.0
 
-    def training_transforms(self, size: int) -> list[Any]:
-        """For `trainer.images.ImageFolder`, in the order of the options."""
-        for name, most in LARGEST.items():
-            if not 0 <= getattr(self, name) <= most:
-                raise UserError(f"recipe.{name}={getattr(self, name)} is out of range. It takes 0 to {most}.")
-        transforms: list[Any] = [RandomResizedCrop(size, (self.min_crop_area, 1.0), flip=self.horizontal_flip)]
-        if self.vertical_flip:
-            transforms.append(v2.RandomVerticalFlip())
-        if self.max_rotation or self.max_shear or self.max_shift:
-            shift = (self.max_shift, self.max_shift)
-            transforms.append(v2.RandomAffine(self.max_rotation, shift, shear=self.max_shear, interpolation=BILINEAR))
-        if self.auto_augment == "trivial_wide":
-            transforms.append(v2.TrivialAugmentWide(interpolation=BILINEAR))
-        elif self.auto_augment == "rand":
-            transforms.append(v2.RandAugment(magnitude=self.rand_magnitude, interpolation=BILINEAR))
-        elif self.auto_augment == "imagenet":
-            transforms.append(v2.AutoAugment(interpolation=BILINEAR))
-        if self.color_jitter:
-            transforms.append(_color_jitter(self.color_jitter))
-        if self.random_grayscale:
-            transforms.append(v2.RandomGrayscale(self.random_grayscale))
-        if self.random_blur:
-            tenth_of_the_side = size // 20 * 2 + 1  # as in SimCLR
-            transforms.append(v2.RandomApply([v2.GaussianBlur(tenth_of_the_side)], self.random_blur))
-        if self.random_erase:
-            transforms.append(v2.RandomErasing(self.random_erase))
-        return transforms
+
+def read_augmentation(recipe: Recipe) -> Augmentation:
+    """The options' values. One whose name the recipe uses for something of its own stays at its default."""
+    options = Augmentation()
+    for name in Augmentation.__annotations__:
+        value = recipe.config.recipe.get(name, getattr(options, name))
+        if redefines(type(recipe), Augmentation, name) or getattr(recipe, name) is not value:
+            notice(
+                f"{type(recipe).__name__} has its own {name}, so the built-in option of that name is off. "
+                f"To use the built-in one, remove yours and set recipe.{name} in the recipe's YAML."
+            )
+        else:
+            setattr(options, name, value)
+    return options
+
+
+def training_transforms(options: Augmentation, size: int) -> list[Any]:
+    """For `trainer.images.ImageFolder`, in the order of the options."""
+    for name, most in LARGEST.items():
+        if not 0 <= getattr(options, name) <= most:
+            raise UserError(f"recipe.{name}={getattr(options, name)} is out of range. It takes 0 to {most}.")
+    transforms: list[Any] = [RandomResizedCrop(size, (options.min_crop_area, 1.0), flip=options.horizontal_flip)]
+    if options.vertical_flip:
+        transforms.append(v2.RandomVerticalFlip())
+    if options.max_rotation or options.max_shear or options.max_shift:
+        shift = (options.max_shift, options.max_shift)
+        transforms.append(v2.RandomAffine(options.max_rotation, shift, shear=options.max_shear, interpolation=BILINEAR))
+    if options.auto_augment == "trivial_wide":
+        transforms.append(v2.TrivialAugmentWide(interpolation=BILINEAR))
+    elif options.auto_augment == "rand":
+        transforms.append(v2.RandAugment(magnitude=options.rand_magnitude, interpolation=BILINEAR))
+    elif options.auto_augment == "imagenet":
+        transforms.append(v2.AutoAugment(interpolation=BILINEAR))
+    if options.color_jitter:
+        transforms.append(_color_jitter(options.color_jitter))
+    if options.random_grayscale:
+        transforms.append(v2.RandomGrayscale(options.random_grayscale))
+    if options.random_blur:
+        tenth_of_the_side = size // 20 * 2 + 1  # as in SimCLR
+        transforms.append(v2.RandomApply([v2.GaussianBlur(tenth_of_the_side)], options.random_blur))
+    if options.random_erase:
+        transforms.append(v2.RandomErasing(options.random_erase))
+    return transforms
 
 
 def _color_jitter(strengths: tuple[float, ...]) -> v2.ColorJitter:

@@ -10,7 +10,7 @@ from torch.nn.functional import cross_entropy
 
 from trainer import Recipe, UserError, notice, suggest
 from trainer.images import CenterCrop, ImageFiles, ImageFolder, find_classes
-from trainer.recipes.augmentation import Augmentation
+from trainer.recipes.augmentation import Augmentation, read_augmentation, training_transforms
 from trainer.recipes.demo_data import demo_photos
 from trainer.recipes.mixing import mix
 from trainer.recipes.pretrained import load_matching, read_weights
@@ -23,7 +23,6 @@ class ImageClassification(Augmentation, Recipe):
 
     arch: str = "resnet50"
     image_size: int = 224
-    val_crop_size: int | None = None  # image_size by default
     val_resize: int | None = None  # the shorter side before the centre crop; that crop / 0.875 by default
     weights: str | None = None  # torchvision's name for them, such as DEFAULT, or a file
     label_smoothing: float = 0.0
@@ -54,10 +53,11 @@ class ImageClassification(Augmentation, Recipe):
 
     def dataset(self, split: str) -> ImageFolder | None:
         train, val = self.files
+        options = read_augmentation(self)
         if split == "train":
-            crop, *transforms = self.training_transforms(self.image_size)
+            crop, *transforms = training_transforms(options, self.image_size)
             return ImageFolder(train, [crop, *transforms] if transforms else crop)
-        size = self.image_size if self.val_crop_size is None else self.val_crop_size
+        size = self.image_size if options.val_crop_size is None else options.val_crop_size
         if size < 1 or (size != self.image_size and self.arch.startswith(ONE_SIZE)):
             raise UserError(f"{self.arch} can't take recipe.val_crop_size={size}. Leave it out.")
         return ImageFolder(val, CenterCrop(size, self.val_resize or round(size / 0.875))) if val else None

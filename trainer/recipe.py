@@ -93,3 +93,8 @@ class Recipe:
 
 def overrides(recipe: Recipe, method: str) -> bool:
     return getattr(type(recipe), method) is not getattr(Recipe, method)
+
+
+def redefines(recipe: type, base: type, name: str) -> bool:
+    """Whether any class of the recipe besides `base` has an attribute of that name."""
+    return any(name in vars(owner) for owner in recipe.__mro__ if owner is not base)

@@ -15,7 +15,7 @@ from types import ModuleType
 from typing import Any
 
 from trainer.messages import UserError, suggest
-from trainer.recipe import Recipe
+from trainer.recipe import Recipe, redefines
 
 BUILT_IN_CONF = (Path(__file__).parents[1] / "conf").resolve()
 BUILT_IN_CODE = (Path(__file__).parents[1] / "recipes").resolve()
@@ -83,6 +83,8 @@ def recipe_options(recipe: type[Recipe]) -> dict[str, tuple[Any, Any]]:
         for name, default in vars(owner).items():
             annotation = inspect.get_annotations(owner).get(name, options.get(name, (Any,))[0])
             if name.startswith("_") or name in ("name", "module") or not _is_plain(default):
+                continue
+            if vars(owner).get("_yields_its_names") and redefines(recipe, owner, name):
                 continue
             if isinstance(annotation, str):
                 annotation = eval(annotation, vars(sys.modules[owner.__module__]))
