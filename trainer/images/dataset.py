@@ -3,7 +3,6 @@
 import random
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -22,7 +21,8 @@ class ImageFolder(Dataset[tuple[torch.Tensor, int]]):
     """Yields (a normalized [3, size, size] image, its label).
 
     `crop` is a crop of `trainer.images`, or a list or Compose of torchvision transforms, which may start with such a
-    crop. Unless they include a Normalize, `mean` and `std` are applied after them, but before a RandomErasing.
+    crop. `mean` and `std` are applied after them, but before a RandomErasing. Transforms that make floats themselves,
+    as ToTensor does, are followed as they are, and need their own Normalize.
 
     It works as an ordinary data set. The trainer recognizes it and makes whole batches by a faster route.
     """
@@ -40,15 +40,24 @@ class ImageFolder(Dataset[tuple[torch.Tensor, int]]):
             pixels = read_rgb(self.files.path(index))
         except BadImage as error:
             raise UserError(f"{self.files.path(index)} can't be used: {error}. Replace or remove it.") from None
-        image = self.preparation(pixels, random.Random(random.getrandbits(64)))
-        if self.preparation.only_crops:
+        prepare = self.preparation
+        image = prepare(pixels, random.Random(random.getrandbits(64)))
+        if prepare.only_crops:
             gain, bias = self.normalization(torch.device("cpu"))
             image = image * gain + bias
         return image.permute(2, 0, 1).contiguous(), int(self.files.labels[index])
 
-    @cached_property
+    @property
     def preparation(self) -> Preparation:
-        return read_preparation(self.crop, *self.normalization(torch.device("cpu")))
+        preparation = read_preparation(self.crop, *self.normalization(torch.device("cpu")))
+        if preparation.normalize is None and not np.array_equal(
+            [self.mean, self.std], [ImageFolder.mean, ImageFolder.std]
+        ):
+            raise UserError(
+                "ImageFolder's mean and std don't apply after transforms that make floats, such as ToTensor. "
+                "Leave that transform out, or give the mean and std to a Normalize after it."
+            )
+        return preparation
 
     def normalization(self, device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
         """(gain, bias) that take a pixel in 0..255 to the model's input."""

@@ -10,7 +10,6 @@ import numpy as np
 import torchvision
 from torch.utils.data import ConcatDataset, Subset
 from torchvision.datasets import DatasetFolder
-from torchvision.datasets.folder import default_loader, pil_loader
 
 from trainer.data.order import seed_host
 from trainer.images.augment.canvas import Backend, Canvas, PixelFormat
@@ -33,7 +32,7 @@ class Folder:
 
     def draw(self, canvas: Canvas, rng: random.Random, seed: int) -> None:
         """Note one sample's edits. The cropper draws from `rng`, and torchvision's transforms from `seed`."""
-        if self.cropper:
+        if self.cropper is not None:
             crop, size = self.cropper(*canvas.size, rng), self.cropper.size
             canvas.crop(crop.left, crop.top, crop.width, crop.height)
             canvas.resize(crop.resized_width, crop.resized_height)
@@ -107,9 +106,11 @@ def _our_folder(dataset: ImageFolder) -> ImageSet:
 
 
 def _torchvision_folder(dataset: DatasetFolder) -> ImageSet:
-    is_default = dataset.loader is default_loader and torchvision.get_image_backend() == "PIL"
-    if not is_default and dataset.loader is not pil_loader:
-        raise Unsupported(f"the loader {name_of(getattr(dataset.loader, 'func', dataset.loader))}")
+    loader = dataset.loader
+    if _is_stock(loader, "default_loader") and torchvision.get_image_backend() == "PIL":
+        loader = torchvision.datasets.folder.pil_loader
+    if not _is_stock(loader, "pil_loader"):
+        raise Unsupported(f"the loader {name_of(getattr(loader, 'func', loader))}")
     if dataset.target_transform is not None:
         raise Unsupported(f"the target_transform {name_of(dataset.target_transform)}")
     if dataset.transform is None:
@@ -121,6 +122,11 @@ def _torchvision_folder(dataset: DatasetFolder) -> ImageSet:
     names = [os.fsencode(path) for path, _ in dataset.samples]
     files = ImageFiles.of(b"", names, np.array([label for _, label in dataset.samples], np.int64))
     return _whole(Folder(files, None, pipeline, as_viewed=False))
+
+
+def _is_stock(loader: Any, name: str) -> bool:
+    """By where it was defined, since users also replace the function inside torchvision's module."""
+    return getattr(loader, "__globals__", None) is vars(torchvision.datasets.folder) and loader.__name__ == name
 
 
 def _subset(dataset: Subset[Any]) -> ImageSet:

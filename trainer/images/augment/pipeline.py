@@ -23,7 +23,7 @@ _RESIZES = ("Resize", "RandomResizedCrop")
 # These give the same result before and after Normalize.
 _MOVES = (*_RESIZES, "RandomHorizontalFlip", "RandomVerticalFlip")
 # These jump at whole levels, so they would show the rounding of a float image.
-_STEPPED = (*POLICIES, "RandomEqualize", "RandomPosterize", "RandomSolarize")
+_STEPPED = (*POLICIES, "RandomAutocontrast", "RandomEqualize", "RandomPosterize", "RandomSolarize")
 _CONVERSIONS = ("ToTensor", "PILToTensor", "ToImage", "ToDtype", "ConvertImageDtype", "Normalize")
 _WITHOUT_EFFECT = ("Identity", "ToPureTensor")
 _ZERO_TO_ONE = (1 / 255,) * 3
