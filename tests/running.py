@@ -61,7 +61,7 @@ def start(arguments, ranks, log, env=None, launcher=()):
     return spawn([*torchrun(ranks, launcher), *arguments], log, env or {}, Path.cwd())
 
 
-def train_on_two_nodes(arguments, folder="run"):
+def train_on_two_nodes(arguments, folder="run", check=True):
     """Two torchrun agents. NCCL takes them for two hosts, so their ranks may share one GPU."""
     port, agents = free_port(), []
     for node in range(2):
@@ -74,7 +74,7 @@ def train_on_two_nodes(arguments, folder="run"):
         for agent in agents:
             agent.kill()
     result = Result(max(codes, key=abs), Path(f"{folder}.log").read_text(), Path(folder))
-    assert result.code == 0, result.output
+    assert result.code == 0 or not check, result.output
     return result
 
 

@@ -1,19 +1,24 @@
 import random
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import pytest
+import torch
 import torchvision
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
-from torchvision.transforms import functional
+from torchvision.transforms import functional, v2
 
 from tests.pictures import KERNEL_PATHS, PATHS, batches, class_tree, picture, save
 from tests.running import assert_same_weights, train, train_on_two_nodes
+from trainer import UserError
+from trainer.config.compose import load
 from trainer.data.order import derive_seed
-from trainer.images import CenterCrop, RandomResizedCrop
-from trainer.recipes.augmentation import Augmentation
+from trainer.images import CenterCrop, ImageFolder, RandomResizedCrop, find_images
+from trainer.images.crops import Crop
+from trainer.recipes.augmentation import Augmentation, training_transforms
 
 SMALL = "recipe=resnet18 recipe.image_size=32 train.batch_size=8 data.path=photos speed.cudnn_benchmark=false"
 
@@ -43,7 +48,7 @@ def test_our_folder_takes_transforms_and_draws_them_alike_on_every_path(path):
     options = Augmentation()
     vars(options).update(vertical_flip=True, max_rotation=20, auto_augment="trivial_wide", color_jitter=(0.3,))
     vars(options).update(random_grayscale=0.3, random_blur=0.5, random_erase=0.5)
-    transforms = options.training_transforms(32)
+    transforms = training_transforms(options, 32)
     (first, _), (second, _) = batches("photos", transforms, path, epochs=2)
     ((on_cpu, _),) = batches("photos", transforms, "cpu")
     assert np.abs(first - on_cpu).mean() < 1 and np.abs(first - second).mean() > 10
@@ -53,6 +58,78 @@ def test_our_folder_takes_transforms_and_draws_them_alike_on_every_path(path):
 def test_an_augmentation_out_of_range_is_named(option):
     class_tree("photos")
     assert train(f"{SMALL} recipe.{option}", check=False).error().startswith(f"recipe.{option.partition('=')[0]}")
+
+
+@pytest.mark.parametrize(
+    ("name", "definition", "value"),
+    [
+        ("random_erase", "random_erase: float = 0.25", 0.25),
+        ("color_jitter", "color_jitter = 0.4", 0.4),
+        ("auto_augment", "auto_augment = 'ta_wide'", "ta_wide"),
+        ("max_shift", "max_shift = abs", abs),
+        ("vertical_flip", "def __init__(self): self.vertical_flip = 0.1", 0.1),
+    ],
+)
+def test_a_subclass_keeps_its_own_meaning_of_an_augmentations_name(name, definition, value, capsys):
+    class_tree("photos")
+    base = "from trainer.recipes.image_classification import ImageClassification"
+    Path(f"own_{name}.py").write_text(f"{base}\nclass Own(ImageClassification):\n    {definition}\n")
+    config, kind = load([f"recipe=own_{name}", "data.path=photos"])
+    recipe = kind.from_config(config)
+    assert recipe.dataset("train").crop == RandomResizedCrop(224) and getattr(recipe, name) == value
+    assert f"Own has its own {name}" in capsys.readouterr().out
+
+
+class Squeeze(NamedTuple):
+    size: int
+
+    def __call__(self, width, height, rng):
+        return Crop(0, 0, width, height, self.size, self.size)
+
+
+@pytest.mark.parametrize(
+    ("given", "white"),
+    [
+        (Squeeze(8), (1 - 0.485) / 0.229),
+        (torchvision.transforms.Resize(8), (1 - 0.485) / 0.229),
+        (lambda image: image.resize((8, 8)), (1 - 0.485) / 0.229),
+        (
+            [CenterCrop(8), torchvision.transforms.RandomApply([torchvision.transforms.RandomErasing(1)], 1)],
+            (1 - 0.485) / 0.229,
+        ),
+        ([CenterCrop(8), lambda image: 3 * functional.to_tensor(image)], 3),
+        ([v2.Resize(8), v2.ToImage(), v2.ToDtype(torch.float32)], 255),
+    ],
+)
+def test_our_folder_normalizes_once_and_only_what_isnt_float_yet(given, white):
+    save("photos/white.png", Image.new("RGB", (20, 20), "white"))
+    image, _ = ImageFolder(find_images("photos"), given)[0]
+    assert image.shape == (3, 8, 8) and image[0].max() == pytest.approx(white)
+
+
+def test_a_mean_that_wouldnt_be_applied_is_refused():
+    class_tree("photos")
+    with pytest.raises(UserError, match="to a Normalize"):
+        ImageFolder(find_images("photos"), [torchvision.transforms.ToTensor()], mean=(0.5,) * 3)[0]
+
+
+def test_a_signal_ends_the_filling_of_the_caches():
+    class_tree("photos", 400, size=(8, 8))
+    Path("stopped.py").write_text("""
+import os, signal, time
+from trainer.images.cache import HostCache
+from trainer.recipes.image_classification import ImageClassification
+
+def put(self, index, pixels):
+    time.sleep(0.01)
+    print("cached", index, flush=True)
+    if index == 100 and os.environ["RANK"] == "1":
+        os.kill(os.getpid(), signal.SIGTERM)
+
+HostCache.put = put
+""")
+    run = train_on_two_nodes(f"{SMALL} recipe=stopped train.epochs=3 data.workers=0", check=False)
+    assert "Saved at step 0" in run.output and "cached 100" in run.output and "cached 700" not in run.output
 
 
 def test_the_v2_recipe_runs():

@@ -97,11 +97,12 @@ def test_the_gpu_cache_is_on_only_if_it_saves_more_decoding_than_filling_it_on_e
 
 
 def test_each_of_several_caches_is_filled_with_every_image_before_the_first_step():
-    def filled(ranks, rank, **changes):
-        chosen = plan(host(ranks, rank), dataclasses.replace(IMAGES, data_bytes=GB), **changes)
-        return [index for ticket in cache_filling(200, Order(0, 64, rank, ranks), chosen) for index in ticket.indices]
+    def filled(ranks, rank, steps_done=0):
+        chosen = plan(host(ranks, rank), dataclasses.replace(IMAGES, data_bytes=GB))
+        return [index for ticket in cache_filling(range(200), chosen, steps_done) or () for index in ticket.indices]
 
     assert filled(1, 0) == [] and filled(4, 0) == filled(4, 3) == list(range(200))
+    assert filled(4, 0, steps_done=7 * 781) == []  # The three epochs that are left wouldn't repay it.
 
 
 def test_decoding_follows_the_card():

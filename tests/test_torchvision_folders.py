@@ -15,7 +15,9 @@ from torchvision.transforms import v2
 from tests.pictures import KERNEL_PATHS, class_tree, make_source, own_samples, save, whole_batch
 from tests.running import train
 from tests.test_image_files import FORMS
+from trainer import Recipe
 from trainer.training.image_inputs import look_for_images
+from trainer.training.inputs import Inputs
 
 STOCK = [v1.RandomResizedCrop(16), v1.RandomHorizontalFlip(), v1.ToTensor()]
 
@@ -106,6 +108,20 @@ def test_files_are_read_as_torchvision_reads_them_without_exif_rotation_or_a_bac
 def test_what_could_change_the_result_keeps_the_cpu_path_and_is_named(obstacle):
     found = look_for_images(KEPT_ON_CPU[obstacle](), own_collate=False, on_gpu=True)
     assert (found.for_gpu, found.kept_on_cpu) == (None, obstacle)
+
+
+def test_a_loader_that_was_replaced_inside_torchvision_is_noticed(monkeypatch):
+    monkeypatch.setattr("torchvision.datasets.folder.pil_loader", Image.open)
+    assert look_for_images(folder(), own_collate=False, on_gpu=True).kept_on_cpu == "the loader open"
+
+
+def test_a_transform_that_is_set_while_the_model_is_built_counts():
+    dataset = folder()
+    recipe = Recipe()
+    recipe.dataset = lambda split: dataset
+    inputs = Inputs(recipe, None, torch.device("cuda"))
+    dataset.transform = v1.Lambda(abs)
+    assert inputs.kept_on_cpu == "the transform Lambda"
 
 
 def test_a_collate_keeps_the_cpu_path_and_other_data_is_left_alone():

@@ -44,12 +44,13 @@ CASES = {
     "gray": lambda t: [t.RandomGrayscale(0.7)],
     "one channel": lambda t: [t.Grayscale(), t.ColorJitter(0.4, 0.4, 0.4, 0.1)],
     "blur": lambda t: [t.GaussianBlur((3, 9), (0.1, 3))],
-    "sharpness and levels": lambda t: [t.RandomAdjustSharpness(2), t.RandomAutocontrast(), t.RandomInvert()],
+    "sharpness and levels": lambda t: [t.RandomAdjustSharpness(2), t.RandomInvert()],
     "apply": lambda t: [t.RandomApply([t.RandomRotation(90), t.Grayscale(3)])],
     "choice": lambda t: [t.RandomChoice([t.RandomInvert(1), t.Compose([t.RandomVerticalFlip(1)])], [1, 2])],
 }
 ON_WHOLE_LEVELS = {
     "steps": lambda t: [t.RandomEqualize(), t.RandomPosterize(3), t.RandomSolarize(130.5)],
+    "autocontrast": lambda t: [t.ColorJitter((0.1, 0.9)), t.RandomAutocontrast()],
     "RandAugment": lambda t: [t.RandAugment(3, 14)],
     "TrivialAugmentWide": lambda t: [t.TrivialAugmentWide(interpolation=BILINEAR, fill=[10, 120, 240])],
     "AutoAugment": lambda t: [t.AutoAugment(v1.AutoAugmentPolicy.SVHN, BILINEAR)],

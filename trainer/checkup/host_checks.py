@@ -70,7 +70,7 @@ def check_data(data: DataReading, host: HostReading) -> Iterator[Check]:
         cores = host.cpu.usable()[0]
         total = data.decoded_per_second * cores
         text = f"{data.decoded_per_second:,.0f} images/s on one core, so at most {total:,.0f} on all {cores}"
-        cure = "That starves a fast GPU. Use data.decode=gpu or data.cache=true, or store smaller files."
+        cure = "That starves a fast GPU. Use data.decode=gpu if it has a JPEG engine, data.cache=true or smaller files."
         yield judged("decoding", text, total < FEWEST_IMAGES_PER_GPU * len(host.gpus), cure)
 
 

@@ -27,9 +27,10 @@ class Feed:
         order: Order,
         plan: Plan,
         source: Source | None,
-        filling: Iterable[Ticket] = (),
+        filling: Iterable[Ticket] | None = None,
     ) -> None:
-        """The `filling` tickets come first. They make empty batches, which are passed over."""
+        """The `filling` tickets come first, for `fill_cache`."""
+        self._fills = filling is not None
         self.num_workers = workers = 0 if kind == "tensors" else plan.cores.workers.value
         self.read_ahead = workers and workers * plan.prefetch.value + AHEAD
         self.agree: Callable[[bool], bool] | None = None  # whether every rank has a batch, for streams
@@ -45,13 +46,19 @@ class Feed:
         else:
             assert isinstance(dataset, Sized)
             self._timed = TimedLoad(source.load, workers)
-            loaded = load_tickets(
-                self._timed, chain(filling, order.tickets(len(dataset))), workers, plan.prefetch.value
-            )
+            tickets = order.tickets(len(dataset))
+            if filling is not None:
+                tickets = chain(filling, [None], tickets)  # It ends as an epoch does.
+            loaded = load_tickets(self._timed, tickets, workers, plan.prefetch.value)
         if workers and assembly.device.type == "cuda":
             self._batches = Prefetcher(loaded, source.finish, assembly.device)
         else:
             self._batches = (None if item is None else source.finish(item) for item in loaded)
+
+    def fill_cache(self) -> Iterator[None]:
+        """To be run through once, before the first epoch. It yields after every few images."""
+        while self._fills and next(self._batches, None) is not None:
+            yield
 
     def __iter__(self) -> Iterator[Batch]:
         """The rest of the current epoch."""

@@ -37,6 +37,10 @@ def plan_input(
     return decode, Caching(cache)
 
 
+def epochs_left(batching: Batching, steps_done: int) -> float:
+    return ((batching.total_steps or 0) - steps_done) / (batching.steps_per_epoch or 1)
+
+
 def _decode(data: DataConfig, on_gpu: bool, work: Workload) -> Setting[str]:
     problem = work.kernel_problem if on_gpu else "there is no GPU"
     refusal = problem or (work.gpu_decode_problem if data.decode == "gpu" else None)
@@ -73,7 +77,7 @@ def _image_cache(
         return launch.world_size if where == "gpu" else max(1, launch.world_size // launch.local_size)
 
     # Each copy decodes all the images once. Without a cache the job decodes them once an epoch.
-    epochs = (batching.total_steps or 0) / (batching.steps_per_epoch or 1)
+    epochs = epochs_left(batching, 0)
     at_most = place(ROOM[True])
     would_pay = at_most is not None and epochs > copies_in(at_most)
     where = place(room)
@@ -91,6 +95,6 @@ def _image_cache(
         if where == "host" and decode.value == "gpu":
             decode = Setting("workers", "the cache fits only in host memory")
         reason = f"{size} fit" + (", shared by the node's ranks" if where == "host" else "")
-        reason += "; each copy is filled before the first step" if copies > 1 else ""
+        reason += "; each copy is filled before the first step" if 1 < copies < epochs else ""
         return decode, Caching(Setting(where, reason), copies)
     return decode, Caching(Setting(False, reason), would_pay=would_pay)

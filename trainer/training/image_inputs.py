@@ -17,6 +17,7 @@ from trainer.images.dataset import ImageFolder
 from trainer.images.decode import decoded_bytes
 from trainer.images.image_set import ImageSet, has_own_getitem, holds_image_folder, recognize
 from trainer.images.sources import collated_format, cpu_source, gpu_source, our_format
+from trainer.plan.images import epochs_left
 from trainer.plan.whole import Plan
 
 
@@ -53,16 +54,18 @@ def look_for_images(dataset: Any, own_collate: bool, on_gpu: bool) -> ImageInput
         return ImageInput(ours, kept_on_cpu=str(obstacle))
 
 
-def cache_filling(samples: int, order: Order, plan: Plan) -> Iterable[Ticket]:
-    """What to read into the cache before the first step.
+def cache_filling(dataset: Any, plan: Plan, steps_done: int) -> Iterable[Ticket] | None:
+    """What to read into an image cache before the first step, if anything.
 
     A lone cache fills during the first epoch. One of N would then hold only 1/N of the next epoch's images, and
     a trial must time what most of the real run does.
     """
     in_trial = plan.limits.by_clock
-    if not (order.training and plan.cache.value and plan.batching.repeats and (plan.caching.copies > 1 or in_trial)):
-        return ()
-    indices = np.arange(samples)
+    copies = plan.caching.copies
+    pays = 1 < copies < epochs_left(plan.batching, steps_done)
+    if not (plan.cache.value and (pays or (in_trial and plan.batching.repeats))):
+        return None
+    indices = np.arange(len(dataset))
     if plan.cache.value == "host":
         launch = read_launch()
         indices = indices[launch.local_rank :: launch.local_size]

@@ -2,7 +2,8 @@
 
 import dataclasses
 import math
-from collections.abc import Sized
+from collections.abc import Iterable, Sized
+from functools import cached_property
 from typing import Any, Literal
 
 import torch
@@ -11,7 +12,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from trainer.data.batches import even_slices
 from trainer.data.feed import Feed
-from trainer.data.order import Order
+from trainer.data.order import Order, Ticket
 from trainer.data.resident import tensor_bytes, whole_tensors
 from trainer.data.sources import Assembly
 from trainer.images.bad_files import BadFiles
@@ -26,6 +27,8 @@ from trainer.training.model import convolution_dimensions, is_float64, is_mostly
 from trainer.training.state import Progress
 from trainer.training.stem import is_stem
 
+Kind = Literal["samples", "tensors", "images", "stream"]
+
 
 class Inputs:
     def __init__(self, recipe: Recipe, group: Group, device: torch.device) -> None:
@@ -38,17 +41,23 @@ class Inputs:
         if isinstance(self.val, Sized) and not len(self.val):
             notice("The validation set is empty, so there is no validation.")
             self.val = None
-        own_collate, on_gpu = overrides(recipe, "collate"), device.type == "cuda"
-        self._train_images = look_for_images(train, own_collate, on_gpu)
-        self._val_images = look_for_images(self.val, own_collate, on_gpu)
-        self.kind = self._kind(train, self._train_images)
-        self.kept_on_cpu = self._train_images.kept_on_cpu
-        for split, images in (("training", self._train_images), ("validation", self._val_images)):
-            if images.kept_on_cpu and recipe.config.data.decode != "cpu":
-                notice(
-                    f"The {split} images stay on the CPU because of {images.kept_on_cpu}, which can't run on the GPU. "
-                    "Workers then decode and transform them, which takes several times the CPU."
-                )
+
+    # Looked at only when the plan needs them, since the recipe's model() may still set a transform.
+    @cached_property
+    def _train_images(self) -> ImageInput:
+        return self._look_for_images(self.train, "training")
+
+    @cached_property
+    def _val_images(self) -> ImageInput:
+        return self._look_for_images(self.val, "validation")
+
+    @property
+    def kind(self) -> Kind:
+        return self._kind(self.train, self._train_images)
+
+    @property
+    def kept_on_cpu(self) -> str | None:
+        return self._train_images.kept_on_cpu
 
     def workload(self, model: nn.Module) -> Workload:
         kind, on_gpu = self.kind, self._device.type == "cuda"
@@ -86,7 +95,8 @@ class Inputs:
                 epochs=limits.epochs,
                 steps=limits.steps and max(0, limits.steps - progress.step),
             )
-        feed = self._feed(self.train, self._train_images, order, plan)
+        filling = cache_filling(self.train, plan, progress.step)
+        feed = self._feed(self.train, self._train_images, order, plan, filling)
         if self.kind == "stream" and self._group.size > 1:
             feed.agree = lambda has_batch: not self._group.largest([not has_batch])[0]
         return feed
@@ -98,10 +108,26 @@ class Inputs:
         order = dataclasses.replace(self._order(share), training=False, epochs=passes)
         return self._feed(self.val, self._val_images, order, plan)
 
+    def _look_for_images(self, dataset: Dataset[Any] | None, split: str) -> ImageInput:
+        images = look_for_images(dataset, overrides(self._recipe, "collate"), self._device.type == "cuda")
+        if images.kept_on_cpu and self._recipe.config.data.decode != "cpu":
+            notice(
+                f"The {split} images stay on the CPU because of {images.kept_on_cpu}, which can't run on the GPU. "
+                "Workers then decode and transform them, which takes several times the CPU."
+            )
+        return images
+
     def _order(self, batch_size: int) -> Order:
         return Order(self._recipe.config.seed, batch_size, self._group.rank, self._group.size)
 
-    def _feed(self, dataset: Dataset[Any], images: ImageInput, order: Order, plan: Plan) -> Feed:
+    def _feed(
+        self,
+        dataset: Dataset[Any],
+        images: ImageInput,
+        order: Order,
+        plan: Plan,
+        filling: Iterable[Ticket] | None = None,
+    ) -> Feed:
         kind = self._kind(dataset, images)
         # Only the recipe knows how to cut what its own collate made, so each part is collated separately.
         parts = plan.batching.accumulate.value * max(1, len(plan.placement.devices))
@@ -114,9 +140,9 @@ class Inputs:
         assert isinstance(dataset, Sized)
         bad = BadFiles(len(dataset), self._recipe.config.data.max_bad_share, order.training, self.bad_files)
         source = images.source(order, plan, self._device, bad)
-        return Feed(dataset, kind, assembly, order, plan, source, cache_filling(len(dataset), order, plan))
+        return Feed(dataset, kind, assembly, order, plan, source, filling)
 
-    def _kind(self, dataset: Dataset[Any], images: ImageInput) -> Literal["samples", "tensors", "images", "stream"]:
+    def _kind(self, dataset: Dataset[Any], images: ImageInput) -> Kind:
         if isinstance(dataset, IterableDataset):
             return "stream"
         if overrides(self._recipe, "collate"):

@@ -32,6 +32,7 @@ class Loop:
     state: TrainingState
     speedups: Speedups
     rates: LearningRates
+    cache_filling: Iterable[None]
     feed: Iterable[Batch]
     validation: Validation | None
     writer: CheckpointWriter | None  # rank 0's
@@ -45,6 +46,8 @@ class Loop:
     def run(self) -> int:
         """Train to the end or to a signal. Returns the signal's number, or 0."""
         progress, limits = self.state.progress, self.plan.limits
+        if not self._fill_cache():
+            return self._wind_up()
         while self._train_epoch():
             last = self._out_of_steps() or progress.epoch + 1 >= (limits.epochs or math.inf)
             due = limits.validate_every and (last or (progress.epoch + 1) % limits.validate_every == 0)
@@ -56,6 +59,11 @@ class Loop:
                 break
             progress.epoch, progress.position = progress.epoch + 1, 0
         return self._wind_up()
+
+    def _fill_cache(self) -> bool:
+        """False if a signal cut it short."""
+        interrupted = any(self._is_interrupted() for _ in self.cache_filling)
+        return not self.group.largest([interrupted])[0]
 
     def _train_epoch(self) -> bool:
         """False if the run has to stop."""

@@ -121,6 +121,7 @@ def _assemble(
         state,
         speedups,
         rates,
+        cache_filling=feed.fill_cache(),
         feed=TrialFeed(feed, config.trial, monitor, group) if plan.limits.by_clock else feed,
         validation=validation,
         writer=writer,
