@@ -152,6 +152,8 @@ def test_compile_and_graph_are_decided_by_the_timed_step():
     decide = lambda *timing: [setting.value for setting in after_timing(speed, *timing)]  # noqa: E731
     assert decide(0.015, 0.054, 17_000, None) == [True, False]
     assert decide(0.015, 0.054, 1_000, None) == [False, False]
+    # Python's 28 ms are under half of this step only until it is compiled.
+    assert [decide(0.028, 0.057, steps, None) for steps in (17_000, 1_000)] == [[True, True], [False, False]]
     assert decide(0.001, 0.001, 17_000, None) == [False, True]
     assert decide(0.001, 0.001, 17_000, "it prints") == [False, False]
     assert decide(0.002, 0.002, 17_000, None, 0.0001) == [False, True]

@@ -9,7 +9,8 @@ from trainer.plan.facts import Setting, Workload, choose
 FEWEST_STEPS_TO_TIME = 50
 COMPILE_REPAID_SECONDS = 300  # A compile takes a minute or so and saves about a quarter of each step.
 GRAPH_SPEEDUP = 3  # A guess, so that a run which a graph makes short isn't compiled as well.
-LAUNCH_BOUND = 0.5  # Python's share of an eager step, past which a compiled or busier run leaves the GPU hungry.
+COMPILED_SHARE = 0.65  # of an eager step's time on the GPU. A compile leaves Python's time much as it was.
+LAUNCH_BOUND = 0.5  # Python's share of a step, past which a busy loader beside it leaves the GPU hungry.
 STARVED = 0.9  # and past which it is hungry already
 MOST_EXCHANGE = {True: 0.1, False: 0.02}  # of a step, that a graph may leave exposed; by whether the GPU is starved
 
@@ -74,7 +75,10 @@ def after_timing(
     graph = Setting(speed.cuda_graph.value is True, speed.cuda_graph.reason)
     starved = issue_seconds > STARVED * step_seconds
     if speed.cuda_graph.value == "auto":
-        graph = Setting(issue_seconds > LAUNCH_BOUND * step_seconds, issuing)
+        is_long = (steps_left or 0) * step_seconds > COMPILE_REPAID_SECONDS
+        will_compile = speed.compile.value == "auto" and is_long
+        final_seconds = step_seconds * (COMPILED_SHARE if will_compile else 1)
+        graph = Setting(issue_seconds > LAUNCH_BOUND * final_seconds, issuing)
         if graph.value and exchange_seconds > MOST_EXCHANGE[starved] * step_seconds:
             graph = Setting(False, f"a graph couldn't hide the gradient exchange of {exchange_seconds * 1e3:.1f} ms")
     if graph.value and graph_obstacle:
