@@ -102,7 +102,7 @@ def test_a_gpu_that_idles_behind_a_saturated_loader_is_the_loaders_doing():
     starved = rank(0, {"data": 0.18}, readings, counts, workers=14)
     (finding,) = diagnose(run(starved, config={"data.decode": "cpu"}, images=True))
     assert (finding.cause, finding.overrides) == ("data_cpu", ["data.decode=auto"])
-    assert finding.share == pytest.approx(0.67)
+    assert (finding.share, finding.expected_gain) == pytest.approx((0.67, 1 / 0.33))
 
 
 def test_faster_launches_are_promised_no_more_than_the_loader_can_feed():

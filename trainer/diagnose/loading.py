@@ -38,10 +38,12 @@ def _with_idling(finding: Finding, idle: float) -> Finding:
         f"{finding.evidence} The GPU idles for another {idle:.0%} within steps, "
         "but faster launches would only wait longer for this loader."
     )
-    fix = finding.fix
-    if finding.expected_gain:  # How much of the idling goes with the wait shows only afterwards.
+    fix, gain = finding.fix, finding.expected_gain
+    if "data.decode=auto" in finding.overrides:  # That frees the cores too.
+        gain = gain_from_saving(share)
+    elif gain:  # How much of the idling goes with the wait shows only afterwards.
         fix += f" If the idling ends too, that gives up to {gain_from_saving(share):.1f} times the speed."
-    return dataclasses.replace(finding, share=share, evidence=evidence, fix=fix)
+    return dataclasses.replace(finding, share=share, evidence=evidence, fix=fix, expected_gain=gain)
 
 
 def startup_share(rank: RankRecord) -> float:
