@@ -6,6 +6,7 @@ import os
 import signal
 import time
 from collections.abc import Callable, Iterator
+from itertools import chain, count
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
@@ -15,6 +16,7 @@ from torch.multiprocessing.reductions import reduce_tensor
 from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_info
 
 from trainer.data.batches import is_dense, map_tensors
+from trainer.data.isolation import reopen_files
 from trainer.data.order import Ticket
 from trainer.hardware.cpu import limit_threads
 from trainer.hardware.process import die_with_parent
@@ -47,11 +49,22 @@ def load_tickets(
 ) -> Iterator[Any]:
     if not workers:
         return (None if ticket is None else load(ticket) for ticket in tickets)
-    return _start(_Loading(load), workers, prefetch, sampler=tickets)
+    return _start(_loader(_Loading(load), workers, prefetch, sampler=tickets))
 
 
 def load_stream(read: Callable[[], Iterator[Any]], workers: int, prefetch: int) -> Iterator[Any]:
-    return _start(_Streaming(read), 1, prefetch) if workers else read()
+    return _start(_loader(_Streaming(read), 1, prefetch)) if workers else read()
+
+
+def load_epochs(
+    read: Callable[[int], Iterator[Any]], epochs: Iterator[int], workers: int, prefetch: int
+) -> Iterator[Iterator[Any]]:
+    """For each epoch, what `read` gives in each worker. They take turns, as long as they have anything."""
+    if not workers:
+        return map(read, epochs)
+    # Each worker gets a copy of `epochs`, and is asked for the next one whenever the loader starts again.
+    loader = _loader(_Streaming(lambda: read(next(epochs))), workers, prefetch, persistent_workers=True)
+    return chain([_start(loader)], (_raise_errors(iter(loader)) for _ in count()))
 
 
 class _Loading(Dataset[Any]):
@@ -76,8 +89,8 @@ class _Streaming(IterableDataset[Any]):
             yield error
 
 
-def _start(dataset: Dataset[Any], workers: int, prefetch: int, **options: Any) -> Iterator[Any]:
-    loader = _Loader(
+def _loader(dataset: Dataset[Any], workers: int, prefetch: int, **options: Any) -> DataLoader[Any]:
+    return _Loader(
         dataset,
         batch_size=None,
         num_workers=workers,
@@ -88,6 +101,9 @@ def _start(dataset: Dataset[Any], workers: int, prefetch: int, **options: Any) -
         generator=torch.Generator(),
         **options,
     )
+
+
+def _start(loader: DataLoader[Any]) -> Iterator[Any]:
     batches: Any = iter(loader)
     # At exit multiprocessing sends SIGTERM, which these workers ignore, and then waits for them.
     multiprocessing.util.Finalize(None, _kill, [batches._workers], exitpriority=0)
@@ -135,4 +151,5 @@ def _prepare_worker(_: int) -> None:
         signal.signal(number, lambda *_: None)  # SIG_IGN would be inherited by programs that the data set starts.
     die_with_parent()
     limit_threads(1)
+    reopen_files()
     ForkingPickler.register(torch.Tensor, _pickle)

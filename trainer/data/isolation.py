@@ -1,0 +1,80 @@
+"""What a forked worker would otherwise share with the others, or copy from them: open files and random generators."""
+
+import fcntl
+import os
+import random
+import stat
+from collections.abc import Iterator
+from contextlib import suppress
+from types import FunctionType, ModuleType
+from typing import Any
+
+import numpy as np
+import torch
+
+from trainer.data.order import derive_seed
+
+Generator = np.random.Generator | np.random.RandomState | random.Random | torch.Generator
+MOST_DEPTH = 8
+MOST_ITEMS = 64  # A longer list holds samples, not transforms.
+
+
+def reopen_files() -> None:
+    """Give this process its own position in each file that it inherited open for reading."""
+    folder = "/proc/self/fd"
+    descriptors = [int(name) for name in os.listdir(folder)] if os.path.isdir(folder) else []
+    for descriptor in descriptors:
+        with suppress(OSError):  # One of them was the listing's own.
+            flags = fcntl.fcntl(descriptor, fcntl.F_GETFL)
+            is_log = descriptor <= 2 or flags & (os.O_WRONLY | os.O_APPEND)
+            if is_log or not stat.S_ISREG(os.fstat(descriptor).st_mode):
+                continue
+            fresh = os.open(f"{folder}/{descriptor}", flags & (os.O_RDWR | os.O_DIRECT))
+            os.lseek(fresh, os.lseek(descriptor, 0, os.SEEK_CUR), os.SEEK_SET)
+            os.dup2(fresh, descriptor, os.get_inheritable(descriptor))
+            os.close(fresh)
+
+
+def find_generators(dataset: Any) -> dict[str, Generator]:
+    """The random generators that a data set or its transforms keep, each under the path that leads to it."""
+    seeded_anyway = [np.random.random.__self__, random.random.__self__, torch.default_generator]  # type: ignore[attr-defined]
+    seen = {id(generator): generator for generator in seeded_anyway}
+    return dict(_walk("dataset", dataset, MOST_DEPTH, seen))
+
+
+def seed_generators(generators: list[Generator], seed: int) -> None:
+    for number, generator in enumerate(generators):
+        own = derive_seed(seed, number)
+        if isinstance(generator, np.random.Generator):
+            generator.bit_generator.state = type(generator.bit_generator)(own).state
+        elif isinstance(generator, torch.Generator):
+            generator.manual_seed(own)
+        else:
+            generator.seed(own % 2**32)
+
+
+def _walk(path: str, value: Any, depth: int, seen: dict[int, Any]) -> Iterator[tuple[str, Generator]]:
+    if id(value) in seen or not depth:
+        return
+    seen[id(value)] = value
+    if isinstance(value, Generator):
+        yield path, value
+        return
+    for step, child in _parts(value):
+        yield from _walk(path + step, child, depth - 1, seen)
+
+
+def _parts(value: Any) -> list[tuple[str, Any]]:
+    if isinstance(value, list | tuple | dict):
+        if len(value) > MOST_ITEMS:
+            return []
+        pairs = value.items() if isinstance(value, dict) else enumerate(value)
+        return [(f"[{key!r}]", item) for key, item in pairs]
+    if isinstance(value, type | ModuleType | torch.Tensor) or not hasattr(value, "__dict__"):
+        return []
+    # A class attribute or a global counts only if it is a generator itself, or the walk would cover whole libraries.
+    shared = {name: item for owner in type(value).__mro__ for name, item in vars(owner).items()}
+    functions = [item for item in (value, *shared.values()) if isinstance(item, FunctionType)]
+    used = [(name, function.__globals__.get(name)) for function in functions for name in function.__code__.co_names]
+    found = {name: item for name, item in (*used, *shared.items()) if isinstance(item, Generator)} | dict(vars(value))
+    return [(f".{name}", item) for name, item in found.items()]
