@@ -9,6 +9,8 @@ from torch import nn
 from trainer.config.schema import Config, OptimConfig
 from trainer.messages import UserError
 
+FROZEN_AT_FIRST = "frozen_at_first"  # marks the last groups, which older checkpoints lack
+
 
 def build_optimizer(module: nn.Module, config: Config) -> torch.optim.Optimizer:
     parameters = [parameter for parameter in module.parameters() if parameter.requires_grad]
@@ -21,7 +23,10 @@ def build_optimizer(module: nn.Module, config: Config) -> torch.optim.Optimizer:
         sparse = any(getattr(part, "sparse", False) is True for part in module.modules())
         fused = not sparse and all(p.is_cuda and p.is_floating_point() for p in parameters)
     shared: dict[str, Any] = {"lr": optim.lr, "weight_decay": optim.weight_decay, "fused": fused or None}
+    # A frozen parameter has no gradient and costs nothing here, and the recipe may unfreeze it later.
+    frozen = [p for p in module.parameters() if not p.requires_grad and p.is_floating_point()]
     groups = _decay_groups(parameters, optim.decay_norms)
+    groups += [group | {FROZEN_AT_FIRST: True} for group in _decay_groups(frozen, optim.decay_norms) if frozen]
     if optim.name != "sgd":
         adam = torch.optim.Adam if optim.name == "adam" else torch.optim.AdamW
         return adam(groups, betas=(optim.momentum, 0.999), **shared)
@@ -30,7 +35,16 @@ def build_optimizer(module: nn.Module, config: Config) -> torch.optim.Optimizer:
         # Fused SGD leaves its momentum uninitialized when the fp16 scaler skips the first step.
         for parameter in parameters:
             sgd.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
+        if frozen:
+            sgd.register_step_pre_hook(lambda *_: _start_momentum(sgd, frozen))
     return sgd
+
+
+def _start_momentum(sgd: torch.optim.SGD, parameters: list[nn.Parameter]) -> None:
+    """Fused SGD wants momentum for all of a group's parameters that have a gradient, or for none."""
+    for parameter in parameters:
+        if parameter.grad is not None and "momentum_buffer" not in sgd.state[parameter]:
+            sgd.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
 
 
 def _decay_groups(parameters: list[nn.Parameter], decay_norms: bool) -> list[dict[str, Any]]:

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from trainer.data.batches import map_tensors
-from trainer.optim import match_state_layout
+from trainer.optim import FROZEN_AT_FIRST, match_state_layout
 
 _SET_BY_TRAINER = ("params", "lr", "capturable")
 
@@ -28,14 +28,17 @@ class OptimizerState:
         return self._optimizer.state_dict() | {"changed_keys": changed}
 
     def fits(self, saved: dict[str, Any]) -> bool:
-        return _sizes(saved["param_groups"]) == _sizes(self._optimizer.param_groups)
+        groups = self._optimizer.param_groups
+        trained_at_first = [group for group in groups if FROZEN_AT_FIRST not in group]
+        return _sizes(saved["param_groups"]) in (_sizes(groups), _sizes(trained_at_first))
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         fresh, saved = self._optimizer.state_dict(), dict(saved)
-        pairs = list(zip(saved["param_groups"], fresh["param_groups"], strict=True))
+        pairs = list(zip(saved["param_groups"], fresh["param_groups"], strict=False))
         # Without that record, only a key that a new optimizer lacks is known to be a counter.
         changed = saved.pop("changed_keys", [then.keys() - now.keys() for then, now in pairs])
         groups = [now | {key: then[key] for key in keys} for (then, now), keys in zip(pairs, changed, strict=True)]
+        groups += fresh["param_groups"][len(groups) :]
         self._optimizer.load_state_dict(
             fresh | saved | {"state": fresh["state"] | saved["state"], "param_groups": groups}
         )

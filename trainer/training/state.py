@@ -31,6 +31,7 @@ class TrainingState:
 
     def __post_init__(self) -> None:
         self._optimizers = [OptimizerState(stage.update.optimizer) for stage in self.step.stages]
+        self._trainable_at_first = self._trainable()
 
     def checkpoint(self) -> dict[str, Any]:
         """Plain values and live tensors, which `torch.load` opens with its default `weights_only`."""
@@ -40,12 +41,15 @@ class TrainingState:
             **({"ema": self.step.ema.model.state_dict()} if self.step.ema else {}),
             "optimizers": [optimizer.state_dict() for optimizer in self._optimizers],
             "scalers": [stage.scaler.state_dict() for stage in self.step.stages],
+            "requires_grad": dict(self._trainable().items() - self._trainable_at_first.items()),
             **vars(self.progress),
             **self.identity,
         }
 
     def restore(self, checkpoint: dict[str, Any]) -> None:
         load_weights(self.model, checkpoint["model"])
+        for name, requires_grad in checkpoint.get("requires_grad", {}).items():
+            self.model.get_parameter(name).requires_grad_(requires_grad)
         if self.step.ema:
             self.step.ema.model.load_state_dict(checkpoint.get("ema", checkpoint["model"]))
         saved = checkpoint["optimizers"]
@@ -58,6 +62,9 @@ class TrainingState:
         for stage, scaler in zip(self.step.stages, checkpoint["scalers"], strict=True):
             if scaler:
                 stage.scaler.load_state_dict(scaler)
+
+    def _trainable(self) -> dict[str, bool]:
+        return {name: parameter.requires_grad for name, parameter in self.model.named_parameters()}
 
 
 def load_weights(model: nn.Module, weights: dict[str, Any]) -> None:
