@@ -18,7 +18,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DataParallel, DistributedDataParallel
 
-from trainer.data.batches import tensors
+from trainer.data.batches import count_samples, tensors
 from trainer.hardware.gpu import read_gpu, why_gpus_are_unusable
 from trainer.measure import hooks
 from trainer.measure.cpu_readings import CpuReader
@@ -129,7 +129,7 @@ class Monitor:
             clocks = time.perf_counter() - asked, time.thread_time() - cpu_clock
             timeline.mark(self._opening)
             shapes = tuple([tensor.shape for tensor in tensors(batch)[:4]])
-            samples = size(batch) if size else shapes[0][0] if shapes and shapes[0] else 1
+            samples = size(batch) if size else count_samples(batch, shapes, getattr(loader, "batch_size", None))
             done = self.step - self.run.facts.first_step
             probes = self._inspector.probe(done, samples, self.is_warming_up) if done <= SYNC_STEP else None
             abandoned = True

@@ -1,5 +1,8 @@
 """The public API for describing what to train."""
 
+import functools
+import inspect
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Self
@@ -44,6 +47,9 @@ class Recipe:
         recipe.__init__()  # type: ignore[misc]
         return recipe
 
+    def prepare(self) -> None:
+        """Download and unpack. One rank of each node runs it, before any rank's `dataset`, so set nothing on `self`."""
+
     def dataset(self, split: str) -> Dataset[Any] | None:
         """The "train" or "val" data. None for "val" means no validation."""
         raise self._missing("dataset(self, split)")
@@ -55,6 +61,10 @@ class Recipe:
     def loss(self, model: Any, batch: Any) -> torch.Tensor:
         """The mean over the batch, which is already on the device."""
         raise self._missing("loss(self, model, batch)")
+
+    def loss_items(self, batch: Any) -> float | torch.Tensor:
+        """How many things `loss` is the mean of, such as the tokens that aren't padding. By default, the samples."""
+        raise self._missing("loss_items(self, batch)")
 
     def metrics(self, model: Any, batch: Any) -> dict[str, torch.Tensor]:
         """{name: one value per sample} for validation. Including "loss" saves a second forward pass."""
@@ -93,6 +103,30 @@ class Recipe:
 
 def overrides(recipe: Recipe, method: str) -> bool:
     return getattr(type(recipe), method) is not getattr(Recipe, method)
+
+
+def has_hook(recipe: Recipe, name: str, *parameters: str) -> bool:
+    """Whether the recipe defines this optional method. An option or helper of the same name isn't one."""
+    if not overrides(recipe, name):
+        return False
+    try:
+        inspect.signature(getattr(recipe, name)).bind(*parameters)
+    except TypeError:
+        return False
+    return True
+
+
+def calls_itself(recipe: Recipe, name: str) -> bool:
+    """Whether one of the recipe's own methods calls the method `name`, which makes it their helper."""
+    kind: type = type(recipe)
+    return _calls(kind, name)
+
+
+@functools.cache
+def _calls(recipe: type, name: str) -> bool:
+    members = (getattr(member, "func", member) for owner in recipe.__mro__ for member in vars(owner).values())
+    callers = (member for member in members if inspect.isfunction(member) and name in member.__code__.co_names)
+    return any(re.search(rf"\bself\.{name}\b", inspect.getsource(caller)) for caller in callers)
 
 
 def redefines(recipe: type, base: type, name: str) -> bool:

@@ -21,6 +21,9 @@ class DataConfig:
     )
     cache: Auto | bool = key("auto", "keep tensors on the GPU, and decoded images in GPU or host memory")
     max_bad_share: float = key(0.05, "stop when more than this share of the images is unreadable", 0, 1)
+    stream: Auto | Literal["whole", "sharded"] = key(
+        "auto", "whether each rank reads all of an iterable data set, or it divides itself"
+    )
 
 
 @dataclass(frozen=True)

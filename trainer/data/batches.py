@@ -17,11 +17,17 @@ class Part(NamedTuple):
 
     data: Any
     size: int
+    may_cut: bool = True  # False if a tensor's first dimension has the batch's size by chance
 
 
 # One rank's share of a step. It arrives in several parts only when a recipe's own collate made them.
 Batch = list[Part]
 _SEQUENCES, _COMMON_LEAVES = (list, tuple), (int, str, torch.Tensor)
+MOST_CHANNELS = 4
+_CANT_CUT = (
+    "The batch that the recipe's collate made can't be cut into smaller ones. "
+    "Set train.accumulate=N, which collates each micro-batch separately."
+)
 
 
 def even_slices(total: int, count: int) -> list[slice]:
@@ -46,6 +52,24 @@ def tensors(data: Any) -> list[torch.Tensor]:
     for child in _children(data) or ():  # Not through `leaves`: this runs at every step.
         found += tensors(child)
     return found
+
+
+def count_samples(batch: Any, shapes: tuple[torch.Size, ...], usual: int | None) -> int:
+    """A guess for a batch from a user's own loader, given its first tensors' `shapes` and the `usual` batch size."""
+    rows = shapes[0][0] if shapes and shapes[0] else 1
+    children = _children(batch)
+    if not children:
+        return rows
+    # A detector's images differ in size, so they come in a list beside a list of targets, or with them in dicts.
+    if len(children) > 1 and all(isinstance(child, _SEQUENCES) for child in children):
+        lengths = {len(child) for child in children}
+        listed = lengths.pop() if len(lengths) == 1 else rows
+    elif isinstance(batch, _SEQUENCES) and all(isinstance(child, Mapping) for child in children):
+        listed = len(children) if all(child.keys() == children[0].keys() for child in children) else rows
+    else:
+        return rows
+    is_stacked = rows == usual or (rows > MOST_CHANNELS and all(shape[:1] == (rows,) for shape in shapes))
+    return rows if is_stacked and listed != usual else listed
 
 
 def map_tensors(function: Callable[[torch.Tensor], Any], data: Any) -> Any:
@@ -94,10 +118,27 @@ def divide(batch: Batch, count: int) -> Batch:
         return batch
     pieces = math.ceil(count / len(batch))
     return [
-        part if part.size == 1 else Part(_select(part.data, rows, part.size), rows.stop - rows.start)
+        part if part.size == 1 else Part(_cut(part, rows), rows.stop - rows.start)
         for part in batch
         for rows in even_slices(part.size, min(pieces, part.size))
     ]
+
+
+def first_samples(batch: Batch, count: int) -> Batch | None:
+    """None if the batch is longer, and can't be cut."""
+    if sum(part.size for part in batch) == count:
+        return batch
+    try:
+        (part,) = batch
+        return [Part(_cut(part, slice(count)), count)]
+    except (ValueError, UserError):
+        return None
+
+
+def _cut(part: Part, rows: slice) -> Any:
+    if not part.may_cut:
+        raise UserError(_CANT_CUT)
+    return _select(part.data, rows, part.size)
 
 
 def _select(data: Any, rows: slice, size: int) -> Any:
@@ -105,10 +146,7 @@ def _select(data: Any, rows: slice, size: int) -> Any:
     if isinstance(data, torch.Tensor) and data.shape[:1] == (size,):
         return data[rows]
     if children is None:
-        raise UserError(
-            "The batch that the recipe's collate made can't be cut into smaller ones. "
-            "Set train.accumulate=N, which collates each micro-batch separately."
-        )
+        raise UserError(_CANT_CUT)
     if isinstance(data, list | tuple) and len(data) == size and all(isinstance(item, str | bytes) for item in data):
         return data[rows]
     return _rebuild(data, [_select(child, rows, size) for child in children])

@@ -5,14 +5,15 @@ from functools import partial
 from itertools import chain
 from typing import Any
 
-from torch.utils.data import Dataset
+from torch.utils.data import Dataset, IterableDataset
 
 from trainer.data.batches import Batch
 from trainer.data.order import Order, Ticket
 from trainer.data.prefetch import AHEAD, Prefetcher
 from trainer.data.resident import index_batches
-from trainer.data.sources import Assembly, SampleSource, Source, read_stream
-from trainer.data.workers import TimedLoad, load_stream, load_tickets
+from trainer.data.sources import Assembly, SampleSource, Source
+from trainer.data.streams import Opening, join_shards, read_shard, read_whole
+from trainer.data.workers import TimedLoad, load_epochs, load_stream, load_tickets
 from trainer.plan.whole import Plan
 
 
@@ -28,22 +29,26 @@ class Feed:
         plan: Plan,
         source: Source | None,
         filling: Iterable[Ticket] | None = None,
+        check_opening: Callable[[Opening], None] = lambda opening: None,
     ) -> None:
         """The `filling` tickets come first, for `fill_cache`."""
+        self._check_opening = check_opening
         self._fills = filling is not None
         self.num_workers = workers = 0 if kind == "tensors" else plan.cores.workers.value
         self.read_ahead = workers and workers * plan.prefetch.value + AHEAD
         self.agree: Callable[[bool], bool] | None = None  # whether every rank has a batch, for streams
         self._timed: TimedLoad | None = None
         self._source = source
-        self._batches: Iterator[Batch | None]
+        self._batches: Iterator[Opening | Batch | None]
         if kind == "tensors":
             self._batches = index_batches(dataset, assembly, order, cached=plan.cache.value == "gpu")
             return
-        source = source or SampleSource(dataset, assembly, order.seed)
-        if kind == "stream":
-            loaded = load_stream(partial(read_stream, dataset, assembly, order), workers, plan.prefetch.value)  # type: ignore[arg-type]
+        if isinstance(dataset, IterableDataset):
+            loaded = _load_stream(dataset, kind == "shards", assembly, order, workers, plan.prefetch.value)
+            finish: Any = partial(_finish_streamed, assembly)
         else:
+            source = source or SampleSource(dataset, assembly, order.seed)
+            finish = source.finish
             assert isinstance(dataset, Sized)
             self._timed = TimedLoad(source.load, workers)
             tickets = order.tickets(len(dataset))
@@ -51,9 +56,9 @@ class Feed:
                 tickets = chain(filling, [None], tickets)  # It ends as an epoch does.
             loaded = load_tickets(self._timed, tickets, workers, plan.prefetch.value)
         if workers and assembly.device.type == "cuda":
-            self._batches = Prefetcher(loaded, source.finish, assembly.device)
+            self._batches = Prefetcher(loaded, finish, assembly.device)
         else:
-            self._batches = (None if item is None else source.finish(item) for item in loaded)
+            self._batches = (None if item is None else finish(item) for item in loaded)
 
     def fill_cache(self) -> Iterator[None]:
         """To be run through once, before the first epoch. It yields after every few images."""
@@ -64,6 +69,9 @@ class Feed:
         """The rest of the current epoch."""
         while True:
             batch = next(self._batches, None)
+            if isinstance(batch, Opening):
+                self._check_opening(batch)
+                continue
             if self.agree and not self.agree(batch is not None):
                 while batch is not None:  # This rank's stream was the longer one.
                     batch = next(self._batches, None)
@@ -82,3 +90,17 @@ class Feed:
 
     def close(self) -> None:
         self._batches.close()  # type: ignore[attr-defined]
+
+
+def _load_stream(
+    dataset: IterableDataset[Any], sharded: bool, assembly: Assembly, order: Order, workers: int, prefetch: int
+) -> Iterator[Any]:
+    if not sharded:
+        return load_stream(partial(read_whole, dataset, assembly, order), workers, prefetch)
+    numbers = (epoch for epoch, _ in order.each_epoch())
+    epochs = load_epochs(partial(read_shard, dataset, assembly, order), numbers, workers, prefetch)
+    return join_shards(epochs, order, max(1, workers))
+
+
+def _finish_streamed(assembly: Assembly, item: Opening | Batch) -> Opening | Batch:
+    return item if isinstance(item, Opening) else assembly.move(item)

@@ -1,16 +1,19 @@
 """The two halves of making a batch: `load` in a worker, then `finish` in the training process."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
-from itertools import count, islice
 from typing import Any, Protocol
 
+import numpy as np
 import torch
-from torch.utils.data import Dataset, IterableDataset
+from torch.utils.data import Dataset
 
-from trainer.data.batches import Batch, Part, even_slices, to_device
-from trainer.data.order import Order, Ticket, derive_seed, seed_host
-from trainer.plan.batches import too_few_samples
+from trainer.data.batches import Batch, Part, even_slices, leaves, tensors, to_device
+from trainer.data.isolation import find_generators, seed_generators
+from trainer.data.order import Ticket, derive_seed, seed_host
+from trainer.messages import notice
+
+_NUMBERS = (torch.Tensor, np.ndarray, np.number, int, float)
 
 
 class Source(Protocol):
@@ -27,13 +30,22 @@ class Assembly:
     parts: int
     device: torch.device
     float64: bool
+    own_collate: bool = False
 
     def gather(self, samples: list[Any]) -> Batch:
         groups = [samples[rows] for rows in even_slices(len(samples), min(self.parts, len(samples)))]
-        return [Part(self.collate(group), len(group)) for group in groups]
+        return [self._part(group) for group in groups]
 
     def move(self, batch: Batch) -> Batch:
-        return [Part(to_device(part.data, self.device, self.float64), part.size) for part in batch]
+        return [part._replace(data=to_device(part.data, self.device, self.float64)) for part in batch]
+
+    def _part(self, samples: list[Any]) -> Part:
+        if not self.own_collate:
+            return Part(self.collate(samples), len(samples))
+        data = self.collate(list(samples))  # A copy, since it may sort or filter in place.
+        size = _kept(samples, data)
+        is_square = size > 1 and any(tensor.shape[:2] == (size, size) for tensor in tensors(data))
+        return Part(data, size, may_cut=not is_square or _stacks_rows(samples, data))
 
 
 class SampleSource:
@@ -41,11 +53,17 @@ class SampleSource:
 
     def __init__(self, dataset: Dataset[Any], assembly: Assembly, seed: int) -> None:
         self._dataset, self._assembly, self._seed = dataset, assembly, seed
+        generators = find_generators(dataset)
+        self._generators = list(generators.values())
+        if generators:
+            notice(f"{next(iter(generators))} is seeded for each sample, or every worker would draw the same numbers.")
 
     def load(self, ticket: Ticket) -> Batch:
         samples = []
         for index in ticket.indices.tolist():
-            seed_host(derive_seed(self._seed, ticket.epoch, index))
+            seed = derive_seed(self._seed, ticket.epoch, index)
+            seed_host(seed)
+            seed_generators(self._generators, seed)
             samples.append(self._dataset[index])
         return self._assembly.gather(samples)
 
@@ -53,23 +71,27 @@ class SampleSource:
         return self._assembly.move(loaded)
 
 
-def read_stream(dataset: IterableDataset[Any], assembly: Assembly, order: Order) -> Iterator[Batch | None]:
-    """Batches of an iterable data set. Every rank reads the same stream and keeps its own share of each step."""
-    size = order.batch_size if order.training else order.batch_size * order.world_size
-    for epoch, skipped in order.each_epoch():
-        seed_host(derive_seed(order.seed, epoch))
-        if hasattr(dataset, "set_epoch") and order.training:
-            dataset.set_epoch(epoch)
-        stream = iter(dataset)
-        for step in count():
-            # Without workers the training step uses the same generators in between.
-            seed_host(derive_seed(order.seed, epoch, step))
-            samples = list(islice(stream, size))
-            if len(samples) < size and order.training and step == 0:
-                raise too_few_samples(len(samples), size)
-            if not samples or (len(samples) < size and order.training):
-                break
-            mine = samples[even_slices(len(samples), order.world_size)[order.rank]]
-            if mine and step >= skipped:
-                yield assembly.gather(mine)
-        yield None
+def _kept(samples: list[Any], data: Any) -> int:
+    """How many of the samples a recipe's collate has kept in `data`."""
+    if missing := sum(sample is None for sample in samples):
+        return len(samples) - missing
+    columns = [tensor for tensor in tensors(data) if tensor.ndim]
+    rows = {len(column) for column in columns}
+    if len(rows) != 1 or min(rows) >= len(samples):
+        return len(samples)
+    # Fewer rows may also be time steps or packed sequences. They are samples if a row has the shape of one.
+    shapes = {getattr(leaf, "shape", ()) for leaf in leaves(samples) if isinstance(leaf, _NUMBERS)}
+    is_stacked = any(column.shape[1:] in shapes for column in columns)
+    is_time_major = any(column.shape[1:2] == (len(samples),) and column.shape[:1] in shapes for column in columns)
+    return min(rows) if is_stacked and not is_time_major else len(samples)
+
+
+def _stacks_rows(samples: list[Any], data: Any) -> bool:
+    """For a batch with as many columns as samples: whether each such tensor's first row is from a sample."""
+    fields = [leaf for leaf in leaves(samples) if isinstance(leaf, torch.Tensor | np.ndarray) and leaf.ndim]
+    squares = (tensor for tensor in tensors(data) if tensor.ndim > 1 and len(tensor) == tensor.shape[1])
+    return all(any(_starts_with(square[0], field) for field in fields) for square in squares)
+
+
+def _starts_with(row: torch.Tensor, field: Any) -> bool:
+    return row[: len(field)].tolist() == field.tolist()

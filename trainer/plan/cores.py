@@ -32,6 +32,10 @@ def budget_cores(config: Config, machine: Machine, devices: tuple[int, ...], wor
 
     if work.kind == "tensors":
         workers = choose(config.data.workers, 0, "tensors are batched by indexing")
+    elif work.kind == "shards":
+        workers = choose(
+            config.data.workers, 1 if devices else 0, "set more if the stream divides itself among workers"
+        )
     elif not devices:
         workers = choose(config.data.workers, share // 4, f"{origin}; on a CPU the model needs most of them")
     elif decode == "gpu":

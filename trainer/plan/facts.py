@@ -9,6 +9,7 @@ from trainer.hardware.launch import Launch
 
 T = TypeVar("T")
 BY_USER = "set in the config"
+Kind = Literal["samples", "tensors", "images", "stream", "shards"]  # "shards" is a stream that divides itself
 
 
 @dataclass(frozen=True)
@@ -31,7 +32,7 @@ class Machine:
 
 @dataclass(frozen=True)
 class Workload:
-    kind: Literal["samples", "tensors", "images", "stream"] = "samples"
+    kind: Kind = "samples"
     samples: int | None = None  # None for a stream of unknown length
     data_bytes: int = 0  # of the tensors, or of the images once decoded
     convolutions: frozenset[int] = frozenset()  # their dimensions: 1, 2 or 3

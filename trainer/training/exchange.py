@@ -7,6 +7,7 @@ from time import perf_counter
 import torch
 import torch.distributed as dist
 
+from trainer.messages import UserError
 from trainer.training.objective import AUTOCAST_DTYPES
 from trainer.training.strategies import Distributed, Single
 
@@ -20,7 +21,7 @@ class OneExchange(Single):
         super().__init__(ddp.objective)
         self._group, self._mark, self._parameters = ddp.group, ddp.mark, ddp.trained
         self._wire = AUTOCAST_DTYPES.get(ddp.speed.compress_gradients)
-        self._buffers = ddp.shared_buffers
+        self._buffers, self._were_trained = ddp.shared_buffers, ddp.were_trained
         starts = [0, *accumulate(-(-p.numel() // ALIGNMENT) * ALIGNMENT for p in self._parameters)]
         self._flat = self._parameters[0].new_zeros(starts[-1])
         self._views = [
@@ -29,6 +30,8 @@ class OneExchange(Single):
         ]
 
     def finish(self) -> Callable[[], None]:
+        if [parameter.requires_grad for parameter in self.objective.parameters()] != self._were_trained:
+            raise UserError("The recipe froze or unfroze parameters under a CUDA graph. Set speed.cuda_graph=false.")
         gradients = [torch.zeros_like(p) if p.grad is None else p.grad for p in self._parameters]
         torch._foreach_copy_(self._views, gradients)
         self._flat.div_(self._group.size)

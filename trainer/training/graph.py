@@ -17,6 +17,8 @@ def graph_obstacle(step: Step, batch: Batch) -> str | None:
     for optimizer in (stage.update.optimizer for stage in step.stages):
         if type(optimizer) not in _CAPTURABLE or not all(group.get("fused") for group in optimizer.param_groups):
             return f"{type(optimizer).__name__} here isn't torch's fused SGD, Adam or AdamW"
+    if step.weighting.counts_items or (step.weighting.varies and step.weighting.ranks > 1):
+        return "each batch's samples or items are counted on the host"
     if not all(isinstance(leaf, torch.Tensor) and leaf.is_cuda for part in batch for leaf in leaves(part.data)):
         return "the batch holds values that aren't tensors"
     return None

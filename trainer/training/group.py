@@ -49,6 +49,18 @@ class Group:
         dist.all_reduce(tensor, dist.ReduceOp.MAX, group=self.cpu)
         return tensor.tolist()
 
+    def total(self, value: float) -> float:
+        if self.size == 1:
+            return value
+        tensor = torch.tensor(value, dtype=torch.float64)
+        dist.all_reduce(tensor, group=self.cpu)
+        return tensor.item()
+
+    def collectives(self) -> int:
+        """How many have run in torch's default group, which is the one that a recipe's own would use."""
+        world: Any = dist.group.WORLD
+        return world._get_sequence_number_for_group() if self.size > 1 else 0
+
     def copy_from_first(self, tensors: Sequence[torch.Tensor]) -> None:
         """Sparse ones, which can't be broadcast, stay as each rank built them."""
         if self.size > 1 and (dense := [tensor.detach() for tensor in tensors if is_dense(tensor)]):

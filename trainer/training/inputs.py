@@ -4,7 +4,7 @@ import dataclasses
 import math
 from collections.abc import Iterable, Sized
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch import nn
@@ -15,10 +15,11 @@ from trainer.data.feed import Feed
 from trainer.data.order import Order, Ticket
 from trainer.data.resident import tensor_bytes, whole_tensors
 from trainer.data.sources import Assembly
+from trainer.data.streams import Opening, check_openings
 from trainer.images.bad_files import BadFiles
 from trainer.images.sources import probe_kernels, probe_nvjpeg
 from trainer.messages import UserError, notice
-from trainer.plan.facts import Workload
+from trainer.plan.facts import Kind, Workload
 from trainer.plan.whole import Plan
 from trainer.recipe import Recipe, overrides
 from trainer.training.group import Group
@@ -26,8 +27,6 @@ from trainer.training.image_inputs import ImageInput, cache_filling, look_for_im
 from trainer.training.model import convolution_dimensions, is_float64, is_mostly_pointwise
 from trainer.training.state import Progress
 from trainer.training.stem import is_stem
-
-Kind = Literal["samples", "tensors", "images", "stream"]
 
 
 class Inputs:
@@ -65,9 +64,13 @@ class Inputs:
         engine, problem = probe_nvjpeg() if may_use_gpu else (False, None)
         size = self._train_images.decoded_bytes() + self._val_images.decoded_bytes()
         size += tensor_bytes(self.train) + tensor_bytes(self.val)
-        samples = len(self.train) if isinstance(self.train, Sized) else None
+        # A sharded stream's length may be that of the whole or of a shard.
+        samples = len(self.train) if isinstance(self.train, Sized) and kind != "shards" else None
+        cure = (
+            "If it divides itself, set data.stream=sharded." if kind == "stream" else "Give every node the same data."
+        )
         if len(set(counts := self._group.gather(samples))) > 1:
-            raise UserError(f"The ranks see training sets of different sizes: {counts}. Give every node the same data.")
+            raise UserError(f"The ranks see training sets of different sizes: {counts}. {cure}")
         free = torch.cuda.mem_get_info(self._device)[0] if on_gpu else 0
         return Workload(
             kind,
@@ -97,7 +100,7 @@ class Inputs:
             )
         filling = cache_filling(self.train, plan, progress.step)
         feed = self._feed(self.train, self._train_images, order, plan, filling)
-        if self.kind == "stream" and self._group.size > 1:
+        if isinstance(self.train, IterableDataset) and self._group.size > 1:
             feed.agree = lambda has_batch: not self._group.largest([not has_batch])[0]
         return feed
 
@@ -133,18 +136,25 @@ class Inputs:
         parts = plan.batching.accumulate.value * max(1, len(plan.placement.devices))
         own_collate = overrides(self._recipe, "collate")
         assembly = Assembly(
-            self._recipe.collate, parts if own_collate else 1, self._device, plan.speed.precision.value == "fp64"
+            self._recipe.collate,
+            parts if own_collate else 1,
+            self._device,
+            plan.speed.precision.value == "fp64",
+            own_collate,
         )
         if kind != "images":
-            return Feed(dataset, kind, assembly, order, plan, None)
+            return Feed(dataset, kind, assembly, order, plan, None, check_opening=self._check_opening)
         assert isinstance(dataset, Sized)
         bad = BadFiles(len(dataset), self._recipe.config.data.max_bad_share, order.training, self.bad_files)
         source = images.source(order, plan, self._device, bad)
         return Feed(dataset, kind, assembly, order, plan, source, filling)
 
+    def _check_opening(self, opening: Opening) -> None:
+        check_openings(self._group.gather(opening), self._recipe.config.data.stream)
+
     def _kind(self, dataset: Dataset[Any], images: ImageInput) -> Kind:
         if isinstance(dataset, IterableDataset):
-            return "stream"
+            return "shards" if self._recipe.config.data.stream == "sharded" else "stream"
         if overrides(self._recipe, "collate"):
             return "samples"
         if images.ours is not None or images.for_gpu is not None:

@@ -13,13 +13,14 @@ from trainer.config.schema import Config
 from trainer.data.order import seed_host
 from trainer.hardware.cpu import bind_to, limit_threads, read_cpu
 from trainer.hardware.gpu import read_gpus
-from trainer.hardware.launch import read_launch
+from trainer.hardware.launch import Launch, read_launch
 from trainer.hardware.process import keep_freed_memory
 from trainer.messages import UserError
 from trainer.plan.facts import Machine
 from trainer.plan.placement import place
 from trainer.plan.whole import Plan, make_plan
-from trainer.recipe import Recipe
+from trainer.recipe import Recipe, calls_itself, has_hook
+from trainer.training import agreement
 from trainer.training.group import Group, join
 from trainer.training.inputs import Inputs
 from trainer.training.model import prepare_model
@@ -50,9 +51,11 @@ def prepare(config: Config, recipe_class: type[Recipe], stack: ExitStack) -> Job
     watchdog = stack.enter_context(Watchdog(config.watchdog, machine.launch))
     group = stack.enter_context(join(machine.launch, placement.strategy.value, device))
     watchdog.connect(group.store)
+    agreement.compare_config(as_dict(config), group)
 
     _seed(config.seed)
     recipe = recipe_class.from_config(config)
+    _prepare_data(recipe, machine.launch, group)
     inputs = Inputs(recipe, group, device)
     _seed(config.seed)
     model = recipe.model()
@@ -60,6 +63,7 @@ def prepare(config: Config, recipe_class: type[Recipe], stack: ExitStack) -> Job
         raise UserError(f"The recipe's model() returned a {type(model).__name__}. Return a torch.nn.Module.")
     work = inputs.workload(model)
     plan = make_plan(config, machine, placement, work)
+    agreement.compare_plan(plan, group)
 
     if plan.cores.bound_to:
         bind_to(plan.cores.bound_to)
@@ -67,10 +71,24 @@ def prepare(config: Config, recipe_class: type[Recipe], stack: ExitStack) -> Job
     if device.type == "cpu":
         keep_freed_memory()
     model = prepare_model(model, plan, device, config.train.sync_batchnorm)
-    group.copy_from_first([*model.parameters(), *model.buffers()])
     identity = {"config": as_dict(config), "metadata": _plain(recipe.metadata())}
+    agreement.compare_model(model, identity["metadata"], group)
+    agreement.compare_data(inputs.train, "training", group)
+    agreement.compare_data(inputs.val, "validation", group)
+    group.copy_from_first([*model.parameters(), *model.buffers()])
     identity |= {"batch_size": plan.batching.batch_size.value, "samples": work.samples}  # type: ignore[dict-item]
     return Job(recipe, machine, plan, group, device, inputs, model, identity, watchdog)
+
+
+def _prepare_data(recipe: Recipe, launch: Launch, group: Group) -> None:
+    if not has_hook(recipe, "prepare") or calls_itself(recipe, "prepare"):
+        return
+    # The first node goes alone, since the others may share its files.
+    for is_my_turn in (launch.rank == 0, launch.rank > 0 and launch.local_rank == 0):
+        if is_my_turn:
+            recipe.prepare()
+        group.gather(None)
+    _seed(recipe.config.seed)  # It may have drawn random numbers, on those ranks alone.
 
 
 def _seed(seed: int) -> None:

@@ -5,11 +5,14 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import nn
 
 from trainer.messages import UserError
+from trainer.training.loss_graph import reaches_parameters
 
 AUTOCAST_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+NOTHING = object()  # in place of a batch that has nothing to learn from
 
 
 def autocast(device: torch.device, precision: str) -> AbstractContextManager[Any]:
@@ -27,6 +30,8 @@ class Objective(nn.Module):
 
     def forward(self, batch: Callable[[], Any]) -> torch.Tensor:
         """`batch` is called to get the batch, which keeps wrappers from walking and rebuilding it."""
+        if batch() is NOTHING:
+            return self._zero()
         # Entered here because DataParallel's threads would turn an outer bf16 autocast into fp16.
         with autocast(self.device, self.precision):
             loss = self.loss(self.model, batch())
@@ -35,6 +40,14 @@ class Objective(nn.Module):
             raise UserError(f"The recipe's loss must return a tensor with one value, the batch's mean, not {got}.")
         if not loss.requires_grad:
             raise UserError(
-                "The recipe's loss has no gradient. Compute it from the model, without .item() or .detach()."
+                "The recipe's loss has no gradient. Compute it from the model, without .item() or .detach(). "
+                "For a batch with nothing to learn from, return `output.sum() * 0`."
             )
-        return loss.reshape(()) if loss.ndim else loss
+        loss = loss.reshape(()) if loss.ndim else loss
+        # With a constant loss this rank would skip the exchange, in which the others wait for it.
+        return loss + self._zero() if dist.is_initialized() and not reaches_parameters(loss) else loss
+
+    def _zero(self) -> torch.Tensor:
+        """It gives every trained parameter a gradient of zero."""
+        trained = (parameter for parameter in self.model.parameters() if parameter.requires_grad)
+        return sum((parameter.flatten()[:0].sum() for parameter in trained), torch.zeros((), device=self.device))

@@ -8,6 +8,9 @@ from torch import nn
 
 from trainer.messages import UserError, notice
 from trainer.recipe import Update
+from trainer.training.loss_graph import uneven_mean, uses_other_parameters
+
+INTO_THE_MODEL = "Put their module inside the model, as in `model.head = head`."
 
 
 def check_update(update: Update, model: nn.Module) -> None:
@@ -18,6 +21,13 @@ def check_update(update: Update, model: nn.Module) -> None:
         raise UserError(
             f"The recipe gave a {kind} as its optimizer. Give one optimizer alone: optim.schedule sets the schedule, "
             "and updates() takes several."
+        )
+    own = set(model.parameters())
+    trained = (parameter for group in update.optimizer.param_groups for parameter in group["params"])
+    if outside := [parameter for parameter in trained if parameter.requires_grad and parameter not in own]:
+        raise UserError(
+            f"The optimizer has {len(outside)} parameter(s) that aren't the model's, the first of shape "
+            f"{list(outside[0].shape)}. They would be neither saved nor shared between ranks. {INTO_THE_MODEL}"
         )
     closure = inspect.signature(update.optimizer.step).parameters.get("closure")
     if closure and closure.default is closure.empty:
@@ -35,6 +45,20 @@ def point_out_pitfalls(model: nn.Module) -> None:
         notice(
             f"The model has {str(narrow.pop()).removeprefix('torch.')} weights to train, in which small updates are "
             "rounded away. If memory allows, return model.float(): speed.precision sets the arithmetic."
+        )
+
+
+def point_out_loss(loss: torch.Tensor, model: nn.Module, is_split_by_samples: bool) -> None:
+    if uses_other_parameters(loss, model):
+        notice(
+            "The loss uses parameters that aren't the model's, so they are neither trained nor saved. "
+            f"{INTO_THE_MODEL} If they are meant to stay fixed, call requires_grad_(False) on it."
+        )
+    if is_split_by_samples and (items := uneven_mean(loss)):
+        notice(
+            f"The loss is a mean over {items}, so results depend on the number of ranks and on train.accumulate. "
+            "Give the recipe a loss_items(self, batch) that returns what the mean divides by.",
+            every_rank=True,
         )
 
 

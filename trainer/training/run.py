@@ -37,6 +37,7 @@ from trainer.training.step import Stage, Step
 from trainer.training.strategies import DataParallel, Distributed, Single
 from trainer.training.trial import TrialFeed
 from trainer.training.validation import Validation
+from trainer.training.weighting import Weighting
 
 
 def train(config: Config, recipe_class: type[Recipe], overrides: Sequence[str] = ()) -> int:
@@ -150,8 +151,8 @@ def _build_step(job: Job, monitor: Monitor) -> Step:
         named = update if update.name or len(updates) == 1 else dataclasses.replace(update, name=str(number))
         scaler = torch.amp.GradScaler(job.device.type, enabled=precision == "fp16")
         stages.append(Stage(named, strategy, scaler, [p for p in whole - trained if p.requires_grad]))
-    per_rank = plan.batching.batch_size.value / job.group.size
-    return Step(stages, per_rank, plan.batching.accumulate.value, config.train.clip_norm, ema, mark)
+    weighting = Weighting(job.recipe, plan.batching.batch_size.value, job.group)
+    return Step(stages, weighting, plan.batching.accumulate.value, config.train.clip_norm, ema, mark)
 
 
 def _describe(job: Job, progress: Progress, overrides: Sequence[str]) -> RunFacts:
@@ -167,7 +168,7 @@ def _describe(job: Job, progress: Progress, overrides: Sequence[str]) -> RunFact
         config=flatten(job.identity["config"]),
         overrides=list(overrides),
         images=job.inputs.kind == "images",
-        streaming=job.inputs.kind == "stream",
+        streaming=job.inputs.kind in ("stream", "shards"),
         idle_gpus=list(plan.placement.idle_gpus),
         gpu_problem=why_gpus_are_unusable(),
         kept_on_cpu=job.inputs.kept_on_cpu,

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from trainer.config.typed import spell
-from trainer.data.batches import Batch, Part, divide, map_tensors
+from trainer.data.batches import Batch, divide, map_tensors
 from trainer.data.order import derive_seed, seed_host
 from trainer.messages import notice
 from trainer.monitor import Monitor
@@ -198,7 +198,7 @@ class Speedups:
     def _adapt(self, batch: Batch) -> Batch:
         if not self._contiguous:
             return batch
-        return [Part(map_tensors(torch.Tensor.contiguous, part.data), part.size) for part in batch]
+        return [part._replace(data=map_tensors(torch.Tensor.contiguous, part.data)) for part in batch]
 
     def _settle(self, name: str, setting: Setting[Any]) -> None:
         self._monitor.run.facts.settings[name] = {"value": setting.value, "reason": setting.reason}

@@ -11,7 +11,10 @@ from torch import nn
 from trainer.data.batches import Batch, divide
 from trainer.recipe import Update
 from trainer.training.ema import MovingAverage
+from trainer.training.objective import NOTHING
+from trainer.training.pitfalls import point_out_loss
 from trainer.training.strategies import Single
+from trainer.training.weighting import Weighed, Weighting
 
 Losses = dict[str, torch.Tensor]
 
@@ -30,7 +33,7 @@ class Step:
     def __init__(
         self,
         stages: list[Stage],
-        samples_per_rank: float,
+        weighting: Weighting,
         accumulate: int,
         clip_norm: float | None,
         ema: MovingAverage | None,
@@ -38,12 +41,15 @@ class Step:
     ) -> None:
         self.stages, self.accumulate, self.ema = stages, accumulate, ema
         self.remedy: Callable[[Exception, Batch], Batch | None] = lambda error, batch: None
-        self._samples_per_rank, self._clip_norm, self._mark = samples_per_rank, clip_norm, mark
+        self.weighting, self._clip_norm, self._mark = weighting, clip_norm, mark
+        self._weight_per_rank = 0.0
+        self._inspected: set[str] = set()
         self._in_last_backward = False
 
     def __call__(self, batch: Batch, run_exchange: Callable[[Callable[[], None]], None] = operator.call) -> Losses:
         """Returns each update's loss, still on the device. Their mean over ranks is the global batch's."""
         losses = {}
+        self._weight_per_rank = self.weighting.per_rank(batch) or 1
         for number, stage in enumerate(self.stages):
             if number:
                 self._mark("forward")
@@ -72,21 +78,31 @@ class Step:
     def _gradients(self, stage: Stage, batch: Batch) -> torch.Tensor:
         strategy, losses, self._in_last_backward = stage.strategy, [], False
         stage.update.optimizer.zero_grad()
-        parts = divide(batch, self.accumulate * strategy.width)
+        parts = self._weighed(divide(batch, self.accumulate * strategy.width))
         for start in range(0, len(parts), strategy.width):
             micro_batch, last = parts[start : start + strategy.width], start + strategy.width >= len(parts)
             if start:
                 self._mark("forward")
             with nullcontext() if last else strategy.accumulating():
                 loss = strategy.loss(micro_batch)
-                # Weighted by samples, so that uneven shares still add up to the global batch's mean.
-                weight = sum(part.size for part in micro_batch) / self._samples_per_rank
+                if stage.update.name not in self._inspected:
+                    self._inspect(stage, loss, is_split=len(parts) * self.weighting.ranks > 1)
+                weight = sum(part.weight for part in micro_batch) / self._weight_per_rank
                 loss = loss if weight == 1 else loss * weight
                 self._mark("backward")
                 self._in_last_backward = last
                 stage.scaler.scale(loss).backward()
             losses.append(loss.detach())
         return sum(losses[1:], losses[0])
+
+    def _weighed(self, parts: Batch) -> list[Weighed]:
+        """A mean over nothing is NaN, so such parts are left out. The rank must still join the exchange."""
+        weighed = [Weighed(part.data, self.weighting.of(part)) for part in parts]
+        return [part for part in weighed if part.weight] or [Weighed(NOTHING, 0)]
+
+    def _inspect(self, stage: Stage, loss: torch.Tensor, is_split: bool) -> None:
+        self._inspected.add(stage.update.name)
+        point_out_loss(loss, stage.strategy.objective.model, is_split and not self.weighting.counts_items)
 
     def _apply(self, stage: Stage) -> None:
         optimizer = stage.update.optimizer
@@ -99,6 +115,7 @@ class Step:
 
 @contextmanager
 def _frozen(parameters: list[nn.Parameter]) -> Iterator[None]:
+    parameters = [parameter for parameter in parameters if parameter.requires_grad]  # The recipe may have frozen some.
     for parameter in parameters:
         parameter.requires_grad_(False)
     try:

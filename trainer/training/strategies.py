@@ -12,11 +12,12 @@ from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from torch.nn.parallel import DistributedDataParallel, parallel_apply, replicate
 
 from trainer.config.schema import SpeedConfig
-from trainer.data.batches import Batch, is_dense, map_tensors
+from trainer.data.batches import is_dense, map_tensors
 from trainer.messages import UserError, notice
 from trainer.monitor import Monitor
 from trainer.training.group import Group
 from trainer.training.objective import Objective
+from trainer.training.weighting import Weighed
 
 
 class Single:
@@ -25,8 +26,8 @@ class Single:
     def __init__(self, objective: Objective) -> None:
         self.objective = objective
 
-    def loss(self, parts: Batch) -> torch.Tensor:
-        """The mean loss over the parts' samples."""
+    def loss(self, parts: list[Weighed]) -> torch.Tensor:
+        """The mean loss over the parts, by their weights."""
         return self.objective(lambda: parts[0].data)
 
     def accumulating(self) -> AbstractContextManager[Any]:
@@ -49,7 +50,7 @@ class DataParallel(Single):
         super().__init__(objective)
         self.width, self._devices, self._mark, self._first = len(devices), devices, mark, True
 
-    def loss(self, parts: Batch) -> torch.Tensor:
+    def loss(self, parts: list[Weighed]) -> torch.Tensor:
         devices = list(self._devices[: len(parts)])
         self._mark("scatter")
         inputs = [(_placed(part.data, device),) for part, device in zip(parts, devices, strict=True)]
@@ -64,8 +65,8 @@ class DataParallel(Single):
         else:
             losses = parallel_apply(replicas, inputs, devices=devices)
         self._mark("gather")
-        total = sum(part.size for part in parts)
-        weighted = [loss.to(devices[0]) * (part.size / total) for loss, part in zip(losses, parts, strict=True)]
+        total = sum(part.weight for part in parts) or 1
+        weighted = [loss.to(devices[0]) * (part.weight / total) for loss, part in zip(losses, parts, strict=True)]
         return torch.stack(weighted).sum()
 
     def finish(self) -> None:
@@ -85,6 +86,8 @@ class Distributed(Single):
         self.group, self.speed, self.mark, self._monitor = group, speed, monitor.timeline.mark, monitor
         self.trained: list[nn.Parameter] = []
         self.finds_unused = False
+        self._parameters = list(objective.parameters())
+        self.were_trained: list[bool] = []
         # BatchNorm's statistics don't affect training, so they are copied only before validation.
         others = (module for module in objective.modules() if not isinstance(module, nn.modules.batchnorm._BatchNorm))
         self.shared_buffers = [
@@ -95,8 +98,17 @@ class Distributed(Single):
         ]
         self._ddp: DistributedDataParallel | None = None
 
-    def loss(self, parts: Batch) -> torch.Tensor:
-        return (self._ddp or self.objective)(lambda: parts[0].data)
+    def loss(self, parts: list[Weighed]) -> torch.Tensor:
+        loss = (self._ddp or self.objective)(lambda: parts[0].data)
+        if self._ddp and self.has_other_parameters():
+            # DDP exchanges only what it was built for. This step is averaged by hand, as the first was.
+            self._ddp._remove_autograd_hooks()
+            self._ddp = None
+        return loss
+
+    def has_other_parameters(self) -> bool:
+        """Whether the recipe has frozen or unfrozen any since the exchange was set up."""
+        return [parameter.requires_grad for parameter in self._parameters] != self.were_trained
 
     def accumulating(self) -> AbstractContextManager[Any]:
         return self._ddp.no_sync() if self._ddp else nullcontext()
@@ -122,6 +134,7 @@ class Distributed(Single):
         """Returns the parameters that some rank didn't use."""
         named = [(name, p) for name, p in self.objective.model.named_parameters() if p.requires_grad]
         self.trained = [parameter for _, parameter in named]
+        self.were_trained = [parameter.requires_grad for parameter in self._parameters]
         flags = self.group.largest([p.grad is None for _, p in named] + [p.grad is not None for _, p in named])
         for (_, parameter), used in zip(named, flags[len(named) :], strict=True):
             if used:

@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -11,9 +12,11 @@ from trainer.data.batches import Batch, Part, divide
 from trainer.data.feed import Feed
 from trainer.data.order import derive_seed, seed_host
 from trainer.messages import UserError
-from trainer.recipe import Recipe, overrides
+from trainer.recipe import Recipe, has_hook, overrides
 from trainer.training.group import Group
+from trainer.training.lockstep import Lockstep
 from trainer.training.objective import autocast
+from trainer.training.weighting import count_items
 
 
 @contextmanager
@@ -35,10 +38,19 @@ def seed_validation(seed: int, rank: int, gpus: Iterable[int]) -> None:
         torch.cuda.default_generators[index].manual_seed(seed)
 
 
+class Total(NamedTuple):
+    """A metric's sum, and the number of samples or items in it."""
+
+    value: Any
+    items: float
+
+
 class Validation:
     def __init__(self, recipe: Recipe, feed: Feed, group: Group, device: torch.device, precision: str) -> None:
         self._recipe, self._feed, self._group, self._device, self._precision = recipe, feed, group, device, precision
         self._fewest_parts, self._differentiates = 1, False
+        self._counts_items = has_hook(recipe, "loss_items", "batch")
+        self._lockstep = Lockstep(group)
 
     def __call__(
         self,
@@ -48,25 +60,30 @@ class Validation:
         mend: Callable[[Exception], bool] = lambda error: False,
     ) -> dict[str, float] | None:
         """The mean of each metric, for each of {prefix: model}. None if any rank was `interrupted`."""
-        sums: dict[str, torch.Tensor] = {}
-        samples, complete = 0, True
+        sums: dict[str, Total] = {}
+        complete = True
         for model in models.values():
             self._group.copy_from_first(list(model.buffers()))  # Rank 0's are the ones that get saved.
+        measure = partial(self._batch_sums, models, split=split, mend=mend)
         with evaluating(models.values()), autocast(self._device, self._precision):
-            for batch in self._feed:
-                if interrupted():
+            for batch in self._lockstep.batches(self._feed, measure, interrupted):
+                if batch is None:
                     complete = False
                     break
-                samples += sum(part.size for part in batch)
-                for name, total in self._batch_sums(models, batch, split, mend):
-                    sums[name] = sums.get(name, 0) + total
+                for name, total in measure(batch):
+                    earlier = sums.get(name, Total(0, 0))
+                    sums[name] = Total(earlier.value + total.value, earlier.items + total.items)
 
-        ranks = self._group.gather((complete, samples, {name: total.item() for name, total in sums.items()}))
-        if not all(complete for complete, _, _ in ranks):
+        ranks = self._group.gather(
+            (complete, {name: Total(float(value), items) for name, (value, items) in sums.items()})
+        )
+        if not all(complete for complete, _ in ranks):
             return None
-        samples = sum(count for _, count, _ in ranks)
-        names = dict.fromkeys(name for _, _, totals in ranks for name in totals)
-        return {name: sum(totals.get(name, 0.0) for _, _, totals in ranks) / samples for name in names}
+        means = {}
+        for name in dict.fromkeys(name for _, totals in ranks for name in totals):
+            parts = [totals[name] for _, totals in ranks if name in totals]
+            means[name] = sum(part.value for part in parts) / sum(part.items for part in parts)
+        return means
 
     def _batch_sums(
         self,
@@ -74,7 +91,7 @@ class Validation:
         batch: Batch,
         split: Callable[[Batch], Batch],
         mend: Callable[[Exception], bool],
-    ) -> list[tuple[str, torch.Tensor]]:
+    ) -> list[tuple[str, Total]]:
         """After a resume, validation may come before the first step, which would have found these limits."""
         while True:
             parts = divide(split(batch), self._fewest_parts)
@@ -94,13 +111,16 @@ class Validation:
                 elif not mend(error):
                     raise
 
-    def _sums(self, model: nn.Module, part: Part) -> dict[str, torch.Tensor]:
+    def _sums(self, model: nn.Module, part: Part) -> dict[str, Total]:
         sums = {
-            name: _per_sample(name, values, part.size)
+            name: Total(_per_sample(name, values, part.size), part.size)
             for name, values in self._recipe.metrics(model, part.data).items()
         }
         if "loss" not in sums and overrides(self._recipe, "loss"):
-            sums["loss"] = self._recipe.loss(model, part.data).detach().double() * part.size
+            items = count_items(self._recipe, part) if self._counts_items else part.size
+            loss = self._recipe.loss(model, part.data).detach().double()
+            if items:  # A mean over nothing is NaN.
+                sums["loss"] = Total(loss * items, items)
         return sums
 
 

@@ -1,0 +1,118 @@
+"""Batches of an iterable data set, which either every rank reads whole or which divides itself among them."""
+
+from collections.abc import Iterator
+from itertools import count, islice
+from typing import Any, NamedTuple
+
+from torch.utils.data import IterableDataset
+
+from trainer.data.batches import Batch, even_slices
+from trainer.data.fingerprints import Fingerprint, differing_fields, fingerprint
+from trainer.data.order import Order, derive_seed, seed_host
+from trainer.data.sources import Assembly
+from trainer.messages import UserError
+from trainer.plan.batches import too_few_samples
+
+COMPARED_SAMPLES = 16
+
+
+class Opening(NamedTuple):
+    """An epoch's first samples, as one reader saw them. It comes before that reader's batches."""
+
+    samples: list[Fingerprint]
+
+
+def read_whole(dataset: IterableDataset[Any], assembly: Assembly, order: Order) -> Iterator[Opening | Batch | None]:
+    """Every rank reads the same stream and keeps its own share of each step. None ends an epoch."""
+    size = order.batch_size if order.training else order.batch_size * order.world_size
+    for epoch, skipped in order.each_epoch():
+        for step, samples in enumerate(_chunks(dataset, order, epoch, size)):
+            if len(samples) < size and order.training and step == 0:
+                raise too_few_samples(len(samples), size)
+            if step == 0 and order.world_size > 1:
+                yield _opening(samples)
+            mine = samples[even_slices(len(samples), order.world_size)[order.rank]]
+            if mine and step >= skipped and (len(samples) == size or not order.training):
+                yield assembly.gather(mine)
+        yield None
+
+
+def read_shard(
+    dataset: IterableDataset[Any], assembly: Assembly, order: Order, epoch: int
+) -> Iterator[Opening | Batch]:
+    """One epoch of what a sharded stream gives this rank, or this worker."""
+    share = order.share()
+    size = share.stop - share.start if order.training else order.batch_size
+    for step, samples in enumerate(_chunks(dataset, order, epoch, size)):
+        if step == 0:
+            yield _opening(samples)
+        if samples and (len(samples) == size or not order.training):
+            yield assembly.gather(samples)
+
+
+def join_shards(epochs: Iterator[Iterator[Any]], order: Order, readers: int) -> Iterator[Opening | Batch | None]:
+    """Takes each epoch as its `readers` deliver it, in turn, and so with their openings first."""
+    for (_, skipped), items in zip(order.each_epoch(), epochs, strict=False):
+        openings = list(islice(items, readers))
+        if _has_twins(openings):
+            raise UserError(
+                "The stream gives each worker the same samples. Divide it by torch.utils.data.get_worker_info() too, "
+                "or set data.workers=1."
+            )
+        yield openings[0]
+        batches = 0
+        for batch in items:
+            batches += 1
+            if batches > skipped:
+                yield batch
+        if not batches and order.training:
+            raise UserError(
+                f"Rank {order.rank}'s shard is too short for one step. Lower train.batch_size or data.workers."
+            )
+        yield None
+
+
+def check_openings(openings: list[Opening], mode: str) -> None:
+    """Compare the ranks' openings with what `data.stream` says about them."""
+    if mode == "sharded" and _has_twins(openings):
+        raise UserError(
+            "data.stream=sharded, but the stream gives several ranks the same samples. Set data.stream=whole."
+        )
+    first, *others = (opening.samples for opening in openings)
+    # Where the labels agree and only the inputs don't, each rank has augmented the same samples in its own way.
+    varying = _varying_fields(first)
+    if mode == "auto" and any(varying and varying <= differing_fields(first, other) for other in others):
+        raise UserError(
+            "The ranks' streams start with different samples. Each rank keeps only its share of what it reads, so data "
+            "would be lost. If the stream divides itself among the ranks, set data.stream=sharded. If each rank "
+            "shuffles it differently, use the same seed on all. If only random draws differ, set data.stream=whole."
+        )
+
+
+def _chunks(dataset: IterableDataset[Any], order: Order, epoch: int, size: int) -> Iterator[list[Any]]:
+    """An epoch in lists of `size` samples. The last one is shorter, and may be empty."""
+    seed_host(derive_seed(order.seed, epoch))
+    if hasattr(dataset, "set_epoch") and order.training:
+        dataset.set_epoch(epoch)
+    stream = iter(dataset)
+    for step in count():
+        # Without workers the training step uses the same generators in between.
+        seed_host(derive_seed(order.seed, epoch, step))
+        samples = list(islice(stream, size))
+        yield samples
+        if len(samples) < size:
+            return
+
+
+def _opening(samples: list[Any]) -> Opening:
+    return Opening([fingerprint(sample) for sample in samples[:COMPARED_SAMPLES]])
+
+
+def _varying_fields(samples: list[Fingerprint]) -> set[int]:
+    return differing_fields(samples, samples[1:])
+
+
+def _has_twins(openings: list[Opening]) -> bool:
+    """Samples that are all alike prove nothing."""
+    first, *others = (opening.samples for opening in openings)
+    return bool(_varying_fields(first)) and first in others
