@@ -1,18 +1,19 @@
 """`python -m trainer evaluate RUN_DIR|CHECKPOINT [key=value ...]`"""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Sequence, Sized
 from contextlib import ExitStack, closing
 from pathlib import Path
 
 from trainer.arguments import Parser
 from trainer.config import compose
 from trainer.data.batches import divide
+from trainer.evaluation import ScoresNewData, StoredRun, evaluating_run
 from trainer.hardware.launch import read_launch
-from trainer.messages import UserError
+from trainer.messages import UserError, notice
 from trainer.training.checkpoints import load_checkpoint
 from trainer.training.ema import MovingAverage
-from trainer.training.job import prepare
+from trainer.training.job import Job, prepare
 from trainer.training.resume import other_metadata
 from trainer.training.state import load_weights
 from trainer.training.validation import Validation, seed_validation
@@ -31,18 +32,27 @@ def main(arguments: Sequence[str]) -> int:
     # A model's .view() can refuse the automatic layout.
     saved["speed"] = saved["speed"] | {"channels_last": saved["speed"]["channels_last"] is True}
     config, recipe = compose.load(given.overrides, saved)
+    validation_seed = config.seed
+    if config.seed != saved["seed"]:
+        # A recipe may choose its held-out samples by the seed, and another choice would be of training samples.
+        notice(f"The data is split by the run's seed={saved['seed']}. seed={config.seed} only seeds the validation.")
+        config = compose.replace(config, {"seed": saved["seed"]})
+    overridden = frozenset(compose.split_override(override)[0].lstrip("+") for override in given.overrides)
+    stored = StoredRun(checkpoint, _is_other(config.data.path, saved["data"]["path"]), overridden)
 
     with ExitStack() as stack:
+        stack.enter_context(evaluating_run(recipe, stored))
         job = prepare(config, recipe, stack)
         if name := other_metadata(checkpoint, job.identity):
             raise UserError(f"The data's '{name}' differ from the checkpoint's. Use a data.path with the same ones.")
         if (feed := job.inputs.validation_feed(job.plan, 1)) is None:
             raise UserError('There is no validation data: the recipe\'s dataset("val") gives none.')
         stack.enter_context(closing(feed))
+        _say_what_is_scored(job, stored)
         models = {"": job.model} | ({"ema_": MovingAverage(job.model, 1).model} if "ema" in checkpoint else {})
         for model, entry in zip(models.values(), ("model", "ema"), strict=False):
             load_weights(model, checkpoint[entry])
-        seed_validation(config.seed, job.group.rank, job.plan.placement.devices)
+        seed_validation(validation_seed, job.group.rank, job.plan.placement.devices)
         validation = Validation(job.recipe, feed, job.group, job.device, job.plan.speed.precision.value)
         parts = job.plan.batching.accumulate.value
         metrics = validation(models, job.watchdog.beat, lambda batch: divide(batch, parts)) or {}
@@ -50,6 +60,28 @@ def main(arguments: Sequence[str]) -> int:
         pairs = "  ".join(f"{name} {value:.6g}" for name, value in metrics.items())
         print(json.dumps(metrics) if given.json else f"{path}, step {checkpoint['step']:,}: {pairs}")
     return 0
+
+
+def _is_other(path: str | None, trained_on: str | None) -> bool:
+    if path is None or trained_on is None:
+        return path != trained_on
+    return Path(path).expanduser().resolve() != Path(trained_on).expanduser().resolve()
+
+
+def _say_what_is_scored(job: Job, stored: StoredRun) -> None:
+    count = f"{len(job.inputs.val):,} " if isinstance(job.inputs.val, Sized) else ""
+    path = job.recipe.config.data.path or "the default data"
+    if stored.new_data:
+        kind = "samples" if isinstance(job.recipe, ScoresNewData) else "validation samples"
+        notice(f"Scoring {count}{kind} of {path}. If the run trained on some of them, the score is too good.")
+        return
+    notice(f"Scoring the run's {count}validation samples.")
+    before, now = stored.checkpoint["samples"], job.identity["samples"]
+    if before != now and not isinstance(job.recipe, ScoresNewData):
+        notice(
+            f"The training set had {before} samples and now has {now}. "
+            "If validation is held out from the same data, it may now include samples that the run trained on."
+        )
 
 
 def _find(source: Path) -> Path:
