@@ -12,9 +12,15 @@ from torch import Tensor, nn
 
 from trainer import Recipe, Update, UserError, notice
 from trainer.images import CenterCrop, ImageFolder, find_images
+from trainer.recipes.checks import check_range, check_weights
 from trainer.recipes.demo_data import demo_shapes
 
 JITTER = 0.1
+
+
+def level_widths(size: int, width: int) -> list[int]:
+    """Channels at each resolution, from size / 2 down to 4."""
+    return [min(8, 2**level) * width for level in range(size.bit_length() - 3)]
 
 
 class Gan(nn.Module):
@@ -22,8 +28,7 @@ class Gan(nn.Module):
 
     def __init__(self, size: int, channels: int, width: int, noise: int) -> None:
         super().__init__()
-        # Channels at each resolution, from size / 2 down to 4.
-        widths = [min(8, 2**level) * width for level in range(size.bit_length() - 3)]
+        widths = level_widths(size, width)
         self.generator = nn.Sequential(nn.ConvTranspose2d(noise, widths[-1], 4, bias=False))
         for wide, narrow in pairwise([*widths[::-1], channels]):
             self.generator.extend(
@@ -78,6 +83,11 @@ class Dcgan(Recipe):
         return images
 
     def model(self) -> Gan:
+        check_range("recipe.width", self.width, 1)
+        check_range("recipe.noise", self.noise, 1)
+        widths = level_widths(self.image_size, self.width)
+        between_levels = sum(narrow * wide for narrow, wide in pairwise(widths))
+        check_weights(16 * (self.noise * widths[-1] + 2 * between_levels), "recipe.width or recipe.noise")
         return Gan(self.image_size, self.channels or 3, self.width, self.noise)
 
     def updates(self, model: Gan) -> list[Update]:

@@ -33,10 +33,12 @@ def read_split(folder: Path, split: str) -> tuple[np.ndarray, np.ndarray] | None
 
 
 def read_idx(path: Path, dimensions: int) -> np.ndarray:
-    content = path.read_bytes()
     try:
+        content = path.read_bytes()
         content = gzip.decompress(content) if content[:2] == b"\x1f\x8b" else content
         magic, *shape = struct.unpack_from(f">{1 + dimensions}I", content)
+    except PermissionError:
+        raise UserError(f"Can't read {path}. Check its permissions.") from None
     except (OSError, EOFError, zlib.error, struct.error):
         raise UserError(f"{path} is empty, cut off or damaged. Download it again.") from None
     if magic != 0x800 + dimensions:
@@ -46,7 +48,13 @@ def read_idx(path: Path, dimensions: int) -> np.ndarray:
         raise UserError(
             f"{path} has {len(values)} values, and its header promises {math.prod(shape)}. Download it again."
         )
+    if 0 in shape[1:]:
+        raise UserError(f"{path} holds images without pixels. Write it again.")
     return values.reshape(shape)
+
+
+def has_split(folder: Path, split: str) -> bool:
+    return any(_find(folder, split, kind) for kind in ("images", "labels"))
 
 
 def _find(folder: Path, split: str, kind: str) -> Path | None:

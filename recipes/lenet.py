@@ -2,32 +2,45 @@
 
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 from torch.utils.data import TensorDataset
 
 from trainer import Recipe, UserError, notice
-from trainer.recipes.idx_files import read_split
+from trainer.evaluation import ScoresNewData
+from trainer.recipes.checks import check_classes
+from trainer.recipes.idx_files import has_split, read_split
+
+OUTPUT_BIAS = "9.bias"
 
 
-class LeNet(Recipe):
+class LeNet(ScoresNewData, Recipe):
     """data.path holds train-images-idx3-ubyte and train-labels-idx1-ubyte, and t10k-* to validate on; .gz or plain."""
 
     def dataset(self, split: str) -> TensorDataset | None:
         path = self.config.data.path
         if path is None:
             notice("This is a DEMO on 4,600 Fashion-MNIST images. To train for real add data.path=FOLDER of IDX files.")
-        arrays = read_split(Path(path).expanduser() if path else Path(__file__).with_name("fashion_mnist"), split)
+        folder = Path(path).expanduser() if path else Path(__file__).with_name("fashion_mnist")
+        stored = self._stored_run
+        source = split
+        if stored and stored.new_data:  # The one pair to score is enough.
+            source = "val" if has_split(folder, "val") else "train"
+        arrays = read_split(folder, source)
         if arrays is None:
             notice(f"There are no t10k-* files in {path}, so there is no validation.")
             return None
-        images, labels = torch.tensor(arrays[0])[:, None] / 127.5 - 1, torch.tensor(arrays[1], dtype=torch.int64)
+        images, labels = arrays
         if split == "train":
-            self.shape, self.classes = images.shape[2:], int(arrays[1].max(initial=0)) + 1
-        elif images.shape[2:] != self.shape or arrays[1].max(initial=0) >= self.classes:
-            raise UserError(f"The t10k-* files in {path} have other image sizes or classes. Use a matching set.")
-        return TensorDataset(images, labels)
+            self.shape = torch.Size(images.shape[1:])
+            self.classes = self._count_classes(labels, folder)
+            if stored and stored.new_data:
+                images, labels = images[stored.stand_in_rows()], labels[stored.stand_in_rows()]
+        elif images.shape[1:] != self.shape or labels.max(initial=0) >= self.classes:
+            raise UserError(f"The validation files in {path} have other image sizes or classes. Use a matching set.")
+        return TensorDataset(torch.tensor(images)[:, None] / 127.5 - 1, torch.tensor(labels, dtype=torch.int64))
 
     def model(self) -> nn.Module:
         features = 32 * (self.shape[0] // 4 - 2) * (self.shape[1] // 4 - 2)
@@ -47,3 +60,15 @@ class LeNet(Recipe):
         images, labels = batch
         logits = model(images)
         return {"accuracy": logits.argmax(1) == labels, "loss": cross_entropy(logits, labels, reduction="none")}
+
+    def _count_classes(self, labels: np.ndarray, folder: Path) -> int:
+        if not len(labels):
+            raise UserError(f"The files in {folder} hold no images. Download them again.")
+        stored = self._stored_run
+        # The files to score may lack a class. A subclass's own model may end in anything, though.
+        if stored and stored.new_data and type(self).model is LeNet.model:
+            return len(stored.checkpoint["model"][OUTPUT_BIAS])
+        if not stored:
+            counts = {label: count for label, count in enumerate(np.bincount(labels)) if count}
+            check_classes(counts, f"The training set in {folder}", "its labels file")
+        return int(labels.max()) + 1
