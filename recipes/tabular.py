@@ -12,11 +12,15 @@ from torch.nn.functional import cross_entropy, mse_loss
 from torch.utils.data import TensorDataset
 
 from trainer import Recipe, UserError, notice
+from trainer.evaluation import ScoresNewData, StoredRun
+from trainer.recipes.checks import check_classes, check_range, check_weights
 from trainer.recipes.demo_data import demo_table
-from trainer.recipes.table_encoding import Encoding, mean_and_spread
-from trainer.recipes.table_files import find_column, read_table
+from trainer.recipes.table_columns import MISSING, as_labels, as_text
+from trainer.recipes.table_encoding import Encoding, first_dates, mean_and_spread
+from trainer.recipes.table_files import read_table
 
 MOST_AUTOMATIC_CLASSES = 20
+MOST_LAYERS = 10_000
 EMBEDDING = 8
 
 
@@ -34,13 +38,15 @@ class Mlp(nn.Module):
         return self.layers(torch.cat([numbers, self.embedding(codes).flatten(1)], 1) if self.embedding else numbers)
 
 
-class Tabular(Recipe):
+class Tabular(ScoresNewData, Recipe):
     """data.path is a CSV or Parquet file, and recipe.target the column to predict."""
 
     target: str | None = None
     task: Literal["auto", "regression", "classification"] = "auto"
     ignore: tuple[str, ...] = ()
     decimal: Literal["auto", "point", "comma"] = "auto"
+    missing_words: tuple[str | int, ...] = ()  # more that stand for an empty cell, such as unknown or -999
+    text_encoding: str | None = None  # such as cp1251, for a file that isn't UTF-8
     val_share: float = 0.1
     width: int = 128
     depth: int = 2
@@ -53,16 +59,11 @@ class Tabular(Recipe):
         if not 0 <= self.val_share < 1:
             raise UserError(f"recipe.val_share={self.val_share} must be at least 0 and below 1.")
         path = Path(self.config.data.path or demo_table()).expanduser()
-        frame, self.target = read_table(path, self.target, {"point": ".", "comma": ","}.get(self.decimal))
-        answers = frame.pop(self.target)
-        frame = frame.drop(columns=[find_column(path, list(frame), name, "recipe.ignore") for name in self.ignore])
-        order, held = np.random.default_rng(self.config.seed).permutation(len(frame)), int(len(frame) * self.val_share)
-        self.rows = {"val": order[:held], "train": order[held:]}
-        self.encoding = Encoding.fit(frame.iloc[self.rows["train"]])
-        if not self.encoding.scaling and not self.encoding.categories:
-            raise UserError(f"{path} has no column to predict {self.target} from. Check the file and recipe.ignore.")
+        stored = self._stored_run
+        frame = self._read_as_stored(path, stored) if stored and stored.new_data else self._read_and_fit(path, stored)
         numbers, codes = self.encoding(frame)
-        self.columns = [numbers, *[codes] * bool(self.encoding.categories), self._encode_target(answers)]
+        inputs = [numbers, codes] if self.encoding.categories else [numbers]
+        self.columns = [*inputs, self._encode_target(frame[self.target], path)]
 
     @classmethod
     def demo(cls, on_gpu: bool) -> dict[str, Any]:
@@ -73,6 +74,11 @@ class Tabular(Recipe):
         return TensorDataset(*(column[rows] for column in self.columns)) if len(rows) else None
 
     def model(self) -> nn.Module:
+        check_range("recipe.depth", self.depth, 0, MOST_LAYERS)
+        if self.depth:
+            check_range("recipe.width", self.width, 1)
+            first_layer = (len(self.encoding.columns) + 1) * self.width
+            check_weights(first_layer + (self.depth - 1) * self.width**2, "recipe.width or recipe.depth")
         return Mlp(self.encoding, self.width, self.depth, len(self.classes) or 1)
 
     def loss(self, model: nn.Module, batch: list[Tensor]) -> Tensor:
@@ -90,27 +96,115 @@ class Tabular(Recipe):
 
     def metadata(self) -> dict[str, Any]:
         answers = {"classes": self.classes} if self.classes else {"target_scaling": self.target_scaling}
-        return {"target": self.target, "encoding": dataclasses.asdict(self.encoding), **answers}
+        encoding = self.encoding.as_dict()
+        if self._stored_run and "origins" not in self._stored_run.metadata.get("encoding", encoding):
+            encoding.pop("origins", None)
+        return {"target": self.target, "encoding": encoding, **answers}
 
-    def _encode_target(self, answers: pd.Series) -> Tensor:
-        numeric, distinct = pd.api.types.is_numeric_dtype(answers), answers.nunique()
-        if numeric and not np.isfinite(answers).all():
-            raise UserError(f"{self.target} has an infinite value. Mend or empty that cell.")
+    def _read(self, path: Path, stored: StoredRun | None, only: Encoding | None = None) -> pd.DataFrame:
+        """The table. Under `evaluate`, its labels are read as training read them."""
+        known = stored.metadata.get("classes", []) if stored else []
+        text_labels = any(isinstance(label, str) for label in known)
+        as_typed = text_labels if stored else self.task == "classification"
+        frame, self.target = read_table(
+            path,
+            self.target,
+            {"point": ".", "comma": ","}.get(self.decimal),
+            ignore=() if only else self.ignore,
+            only=only.columns if only else (),
+            text=[*(only.categories if only else ()), *([self.target] if as_typed and self.target else ())],
+            missing_words=[str(word) for word in self.missing_words],
+            text_encoding=self.text_encoding,
+        )
+        answers = frame[self.target]
+        if as_typed and not stored:
+            frame[self.target] = as_labels(answers)
+        if text_labels:
+            frame[self.target] = as_text(answers)
+            gaps = answers.isin([word for word in MISSING if word not in known])
+            if gaps.any():
+                notice(f"{gaps.sum():,} row(s) of {path} have '{answers[gaps].iloc[0]}' for a class, and are left out.")
+                frame = frame[~gaps].reset_index(drop=True)
+        return frame
+
+    def _read_and_fit(self, path: Path, stored: StoredRun | None) -> pd.DataFrame:
+        frame = self._read(path, stored)
+        order = np.random.default_rng(self.config.seed).permutation(len(frame))
+        held = int(len(frame) * self.val_share)
+        self.rows = {"val": order[:held], "train": order[held:]}
+        if stored:
+            stored.check_hold_out(len(self.rows["train"]))
+        training = frame.iloc[self.rows["train"]]
+        self.encoding = Encoding.fit(training.drop(columns=self.target), first_dates(frame))
+        if not self.encoding.columns:
+            raise UserError(f"{path} has no column to predict {self.target} from. Check the file and recipe.ignore.")
+        answers = frame[self.target]
+        if self.target in self.encoding.origins:
+            answers = self.encoding.as_numbers(answers)
+        self.classes = self._find_classes(answers)
+        if not self.classes:
+            self.target_scaling = mean_and_spread(answers.iloc[self.rows["train"]])
+        elif not stored:
+            check_classes(answers.value_counts().sort_index().to_dict(), f"{self.target} in {path}", "recipe.target")
+            for word in (label for label in self.classes if label in MISSING):
+                notice(f"'{word}' is taken as a class. If it means no value, add \"recipe.missing_words=['{word}']\".")
+        return frame
+
+    def _read_as_stored(self, path: Path, stored: StoredRun) -> pd.DataFrame:
+        """All rows are validation, and nothing is fitted."""
+        if "encoding" not in stored.metadata:
+            raise UserError("The checkpoint has no encoding for new data. Include super().metadata() in the recipe's.")
+        self.encoding = Encoding(**stored.metadata["encoding"])
+        self.classes = stored.metadata.get("classes", [])
+        if not self.classes:
+            self.target_scaling = stored.metadata["target_scaling"]
+        frame = self._read(path, stored, self.encoding)
+        frame = frame.rename(columns={self.target: stored.metadata["target"]})
+        self.target = stored.metadata["target"]
+        numeric = all(pd.api.types.is_numeric_dtype(frame[name]) for name in self.encoding.scaling)
+        if not self.encoding.origins and (first_dates(frame) or not numeric):
+            self.encoding = dataclasses.replace(self.encoding, origins=self._recover_origins(stored, frame))
+        self.rows = {"val": np.arange(len(frame)), "train": np.array(stored.stand_in_rows())}
+        return frame
+
+    def _recover_origins(self, stored: StoredRun, frame: pd.DataFrame) -> dict[str, str]:
+        """Older checkpoints lack the dates that their columns count from, so those come from the training table."""
+        path = Path(stored.checkpoint["config"]["data"]["path"] or "").expanduser()
+        if path.is_file():
+            return first_dates(self._read(path, stored, self.encoding))
+        if first_dates(frame):
+            raise UserError(f"This checkpoint's dates count from the first in {path}. Put that file back.")
+        return {}
+
+    def _find_classes(self, answers: pd.Series) -> list[Any]:
+        """The sorted labels, or none for regression."""
+        numeric = pd.api.types.is_numeric_dtype(answers)
+        distinct = answers.nunique()
         if not numeric and (self.task == "regression" or distinct > max(50, len(answers) / 2)):
             raise UserError(
                 f"{self.target} holds text such as '{answers[0]}', not numbers or classes. Check recipe.target."
             )
-        few_integers = (
-            numeric and distinct <= min(MOST_AUTOMATIC_CLASSES, len(answers) / 4) and (answers % 1 == 0).all()
-        )
-        if self.task == "auto" and few_integers:
+        if numeric and self.task != "classification":
+            few = distinct <= min(MOST_AUTOMATIC_CLASSES, len(answers) / 4)
+            if self.task == "regression" or not few or (answers % 1 != 0).any():
+                return []
             notice(f"{self.target} has {distinct} whole values, taken as classes. recipe.task=regression changes that.")
-        self.classes: list[Any] = []
-        if not numeric or self.task == "classification" or (self.task == "auto" and few_integers):
-            labels, classes = pd.factorize(answers, sort=True)
-            self.classes = classes.tolist()
+        return sorted(answers.unique().tolist())
+
+    def _encode_target(self, answers: pd.Series, path: Path) -> Tensor:
+        if not any(isinstance(label, str) for label in self.classes):
+            answers = self.encoding.as_numbers(answers)
+            if not np.isfinite(answers).all():
+                raise UserError(f"{self.target} has an infinite value. Mend or empty that cell.")
+        if self.classes:
+            labels = pd.Index(self.classes).get_indexer(answers)
+            if (labels < 0).any():
+                raise UserError(
+                    f"{path} has the class '{answers[labels < 0].iloc[0]}', which the training set lacks. "
+                    "Rename it, or remove its rows."
+                )
             return torch.tensor(labels)
-        self.target_scaling = mean, spread = mean_and_spread(answers.iloc[self.rows["train"]])
+        mean, spread = self.target_scaling
         scaled = (answers - mean) / spread
         self.val_variance = float(scaled.iloc[self.rows["val"]].var(ddof=0))
         return torch.tensor(scaled.to_numpy(), dtype=torch.float32)[:, None]

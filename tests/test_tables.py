@@ -4,7 +4,8 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from trainer import UserError
+from trainer import UserError, messages
+from trainer.config import compose
 from trainer.recipes.table_encoding import Encoding
 from trainer.recipes.table_files import read_table
 
@@ -32,6 +33,7 @@ FORMS = {
     "trailing separators": CLEAN.replace("\n", ",\n").encode(),
     "row index": "".join(f"{number or ''},{line}\n" for number, line in enumerate(CLEAN.splitlines())).encode(),
     "missing marks": CLEAN.replace("\n,", "\n?,").replace(",,", ",N/A,").encode(),
+    "joined files": CLEAN.replace("30\n", "30\narea,town,Sale Price\n").encode(),
     "total": f"{CLEAN}Total,,1240.75\n".encode(),
 }
 
@@ -57,6 +59,10 @@ def test_parquet_gives_the_same_table():
         ("a;b\n1,234;5\n", "b", "1,234 could have decimals or thousands"),
         ("a,b\n" + "1.5,2\n" * 9 + "3 kg,4\n", "b", "Line 11 of table has '3 kg' in a"),
         ("a,b\n1,2\n3,4\n5,6,7\n", "b", "Line 4 of table has more cells"),
+        ('t\tb\nx\t0\n"one\t1\ny\t2\n5"\t3\nz\t4\n', "b", "Line 3 of table has a quote"),
+        ('t,b\nx,0\n"one,1\n' + "y,2\n" * 5, "b", "Line 3 of table has a quote"),
+        ("a;b\n" + "0;1\n" * 2100 + "1,099;0\n", "b", "1,099 could have decimals or thousands"),
+        ("a\0,\0b\0\n\01\0", "b", "recipe.text_encoding"),
         ("a,a,b\n1,2,3\n", "b", "two columns named 'a'"),
         ("a,Bb,bB\n1,2,3\n", "bb", "could mean Bb or bB"),
         (CLEAN, "sale prise", "Did you mean Sale Price"),
@@ -81,3 +87,104 @@ def test_encoding_uses_the_training_rows_alone():
     assert (
         numbers.tolist() == [[3, 0], [0, 1], [0, 0]] and codes.tolist() == [[2], [0], [0]] and encoding.table_rows == 3
     )
+
+
+@pytest.fixture(autouse=True)
+def no_earlier_notices():
+    messages.notices.clear()
+
+
+def tabular(content, *options):
+    Path("table").write_bytes(content.encode() if isinstance(content, str) else content)
+    config, recipe = compose.load(["recipe=tabular", "data.path=table", "recipe.target=y", *options])
+    return recipe.from_config(config)
+
+
+def labelled(labels):
+    return "x,y\n" + "".join(f"{row},{label}\n" for row, label in enumerate(labels * 5))
+
+
+@pytest.mark.parametrize(
+    "classes",
+    [["+", "-"], ["Mild", "None"], ["EU", "NA"], ["1.1", "1.10"], ["007", "7"], [*"0123456789X"], ["x", "y"]],
+)
+def test_labels_stay_as_typed(classes, capsys):
+    recipe = tabular(labelled(classes), "recipe.task=classification")
+    assert recipe.classes == classes and recipe.columns[-1].tolist() == list(range(len(classes))) * 5
+    assert f"{len(classes)} classes: {classes[0]} (5), {classes[1]} (5)" in capsys.readouterr().out
+
+
+def test_a_marker_among_numbers_and_a_named_word_are_gaps():
+    assert tabular(labelled(["0", "1", "NA"]), "recipe.task=classification").classes == [0, 1]
+    assert tabular(labelled(["a", "b", "?"]), "recipe.missing_words=['?']").classes == ["a", "b"]
+    assert tabular(labelled(["0", "1", "-999"]), "recipe.missing_words=[-999]").classes == [0, 1]
+
+
+@pytest.mark.parametrize("label", ["yes", "1"])
+def test_a_single_class_is_refused(label):
+    with pytest.raises(UserError, match=rf"only one class, {label} \(5\)"):
+        tabular(labelled([label]))
+
+
+def test_a_row_that_begins_like_the_header_is_kept():
+    assert read(b"name,y\nname,1\nage,2\n", "y")[0] == {"name": ["name", "age"], "y": [1, 2]}
+
+
+def test_only_thousands_are_grouped_inside_a_number():
+    table, _ = read(b"height,code,price,y\n5'11,1 2,1'200.5,1\n6'0,3 45,12 000,2\n", "y")
+    assert table == {"height": ["5'11", "6'0"], "code": ["1 2", "3 45"], "price": [1200.5, 12000], "y": [1, 2]}
+
+
+def test_a_cell_may_have_several_lines():
+    assert read(b't,y\n"Dear Ann,\nhello",1\nb,2\n', "y")[0] == {"t": ["Dear Ann,\nhello", "b"], "y": [1, 2]}
+
+
+def test_an_ignored_column_isnt_read():
+    text = "ticket;x;y\nA/5;0;0\n" + "".join(f"1,{row}00;{row};{row}\n" for row in range(1, 10))
+    parquet = pd.DataFrame({"ticket": [b"\xff"] * 3, "x": [1, 2, 4], "y": [0.5, 1, 2]}).to_parquet()
+    for content in (text, parquet):
+        assert tabular(content, "recipe.ignore=[ticket]").encoding.columns == ["x"]
+    with pytest.raises(UserError, match="ticket holds bytes"):
+        tabular(parquet)
+
+
+@pytest.mark.parametrize(
+    ("content", "rows", "note"),
+    [
+        (b"t,a,y\n" + b"n,1,2\n" * 6 + b",6,12\n", 6, "holds the sums"),
+        (b"t,a,y\n" + b"n,1,2\n" * 6 + b"n,6,13\n", 7, ""),
+        (b"op,y\nsum,1\nmax,2\nsum,3\n", 3, ""),
+        (b"a,y\n20,1\nunknown,2\n22,3\n", 3, "Line 3 of table has 'unknown' in a"),
+        (b"y,a,b\n1,2,3\n4,5\n", 2, "too few cells, first line 3"),
+        (pd.DataFrame({"city": ["a"], "y": [1]}).set_index("city").to_parquet(), 1, "city is the index"),
+        ("t,y\n\u0436,1\n".encode("cp1251"), 1, "is read as cp1252"),
+    ],
+    ids=["sums", "no sums", "a value called sum", "word among numbers", "short row", "index", "not UTF-8"],
+)
+def test_what_may_be_unintended_gets_a_note(content, rows, note, capsys):
+    assert len(read(content, "y")[0]["y"]) == rows
+    output = capsys.readouterr().out
+    assert note in output if note else not output
+
+
+def test_the_user_names_the_text_encoding():
+    content = labelled(["кот", "пёс"]).encode("cp1251")
+    assert tabular(content, "recipe.text_encoding=cp1251").classes == ["кот", "пёс"]
+    for wrong in ("utf-8", "nonsense"):
+        with pytest.raises(UserError, match=f"isn't {wrong} text"):
+            tabular(content, f"recipe.text_encoding={wrong}")
+
+
+def test_the_stored_encoding_gives_pandas_own_frame_the_inputs_of_training():
+    recipe = tabular("n,member, town,y\n" + '"$1,200.5",TRUE,Köln ,1.5\n?,FALSE,Bonn,2.5\n3,,Bonn,4\n' * 5)
+    numbers, codes = Encoding(**recipe.metadata()["encoding"])(pd.read_csv("table").iloc[:, ::-1])
+    assert numbers.equal(recipe.columns[0]) and codes.equal(recipe.columns[1])
+    assert codes[:3].tolist() == [[2, 5], [1, 4], [0, 4]]
+
+
+def test_a_date_gives_the_same_input_in_any_table():
+    frame = pd.DataFrame({"when": pd.date_range("2020-01-01", periods=20), "y": np.arange(20) / 2})
+    recipe = tabular(frame.to_parquet())
+    encoding = Encoding(**recipe.metadata()["encoding"])
+    for last in (frame[-3:], frame[-3:].astype(str)):
+        assert encoding(last)[0].equal(recipe.columns[0][-3:])
