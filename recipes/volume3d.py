@@ -2,15 +2,19 @@
 
 from itertools import pairwise
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
-from torch.utils.data import Subset
+from torch.utils.data import Dataset, Subset
 
 from trainer import Recipe, UserError, notice
+from trainer.evaluation import ScoresNewData
+from trainer.recipes.checks import check_range, check_weights
 from trainer.recipes.demo_data import demo_volumes
-from trainer.recipes.volume_files import read_volumes
+from trainer.recipes.volume_files import find_splits, find_targets, read_volumes, rows_under
+
+WEIGHTS_PER_SQUARED_WIDTH = 27 * 127
 
 
 class VolumeNet(nn.Module):
@@ -34,13 +38,16 @@ class VolumeNet(nn.Module):
         return self.head(features) * self.spread + self.mean
 
 
-class Volume3d(Recipe):
+class Volume3d(ScoresNewData, Recipe):
     """data.path is an .npz with `volumes` and `targets`, or a folder with volumes.npy and targets.npy,
-    or a folder with one such .npz per sample."""
+    or a folder with one such .npz per sample. A folder may hold train/ and val/, each in one of those forms."""
 
     targets: str | None = None  # the targets' file, if it has another name
+    file_order: Literal["natural", "text"] = "natural"  # of the targets' rows: 2.npy before 10.npy, or after it
     width: int = 32
     val_share: float = 0.1
+
+    _val_volumes: Dataset[Any] | None = None  # when they aren't among `volumes`
 
     def __init__(self) -> None:
         if self.config.data.path is None:
@@ -48,19 +55,37 @@ class Volume3d(Recipe):
         if not 0 <= self.val_share < 1:
             raise UserError(f"recipe.val_share={self.val_share} must be at least 0 and below 1.")
         path = Path(self.config.data.path or demo_volumes()).expanduser()
-        self.volumes, self.values = read_volumes(path, Path(self.targets).expanduser() if self.targets else None)
-        order, held = torch.randperm(len(self.values)), round(len(self.values) * self.val_share)
-        self.rows = {"val": order[:held], "train": order[held:]}
-        self.variance = self.values[order[:held]].var(0, correction=0).tolist() if held > 1 else None
+        targets = Path(self.targets).expanduser() if self.targets else None
+        stored = self._stored_run
+        splits = find_splits(path)
+        if stored and stored.new_data and "recipe.targets" not in stored.overridden:
+            targets = None  # The run's own file belongs to the volumes that it trained on.
+        if stored and not stored.new_data and "file_order" not in stored.checkpoint["config"]["recipe"]:
+            # An older run pooled train/ and val/ and sorted names as text. Only that hold-out is unseen.
+            splits = {}
+            self.file_order = "text"
+
+        if splits:
+            val_values = self._read_splits(path, splits, targets)
+        else:
+            self.volumes, self.values = self._read(path, targets)
+            self.rows = self._hold_out(len(self.values))
+            val_values = self.values[self.rows["val"]]
+        self.variance = val_values.var(0, correction=0).tolist() if len(val_values) > 1 else None
 
     @classmethod
     def demo(cls, on_gpu: bool) -> dict[str, Any]:
         return {"recipe.width": 8, "train.epochs": 15, "train.validate_every": 5}
 
     def dataset(self, split: str) -> Subset[Any] | None:
-        return Subset(self.volumes, self.rows[split].tolist()) if split == "train" or len(self.rows[split]) else None
+        rows = self.rows[split].tolist()
+        if split == "train":
+            return Subset(self.volumes, rows)
+        return Subset(self._val_volumes or self.volumes, rows) if rows else None
 
     def model(self) -> nn.Module:
+        check_range("recipe.width", self.width, 1)
+        check_weights(WEIGHTS_PER_SQUARED_WIDTH * self.width**2, "recipe.width")
         return VolumeNet(len(self.volumes[0][0]), self.width, self.values[self.rows["train"]])
 
     def loss(self, model: VolumeNet, batch: list[Tensor]) -> Tensor:
@@ -74,3 +99,41 @@ class Volume3d(Recipe):
         if self.variance and min(self.variance) > 0:
             metrics["r2"] = 1 - (errors.square() / errors.new_tensor(self.variance)).mean(1)
         return metrics
+
+    def _read(self, path: Path, targets: Path | None) -> tuple[Dataset[Any], Tensor]:
+        return read_volumes(path, targets, natural_order=self.file_order == "natural")
+
+    def _hold_out(self, count: int) -> dict[str, Tensor]:
+        stored = self._stored_run
+        if stored and stored.new_data:
+            return {"val": torch.arange(count), "train": torch.tensor(stored.stand_in_rows())}
+        held = round(count * self.val_share)
+        if held == count:
+            raise UserError(
+                f"recipe.val_share={self.val_share} leaves none of {count} volume(s) to train on. Lower it."
+            )
+        if stored:
+            stored.check_hold_out(count - held)
+        order = torch.randperm(count)
+        return {"val": order[:held], "train": order[held:]}
+
+    def _read_splits(self, root: Path, splits: dict[str, Path], targets: Path | None) -> Tensor:
+        """Reads the user's own training and validation sets, and returns the validation targets."""
+        if targets or find_targets(root):
+            # One list of targets covers the files of all folders.
+            self.volumes, self.values = self._read(root, targets)
+            self.rows = {split: rows_under(self.volumes, folder) for split, folder in splits.items()}
+            val_values = self.values[self.rows["val"]]
+        else:
+            self.volumes, self.values = self._read(splits["train"], None)
+            self._val_volumes, val_values = self._read(splits["val"], None)
+            self.rows = {"train": torch.arange(len(self.values)), "val": torch.arange(len(val_values))}
+            volume, target = self.volumes[0]
+            val_volume, val_target = self._val_volumes[0]
+            if len(volume) != len(val_volume) or len(target) != len(val_target):
+                raise UserError(
+                    f"{splits['val']} has other channels or targets than {splits['train']}. Make them alike."
+                )
+        counts = [f"{len(self.rows[split]):,} in {folder}" for split, folder in splits.items()]
+        notice(f"The training and validation volumes are {' and '.join(counts)}.")
+        return val_values

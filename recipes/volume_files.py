@@ -1,6 +1,10 @@
 """Reads volumes and their targets from .npy and .npz files."""
 
+import re
+import statistics
+import tokenize
 import zipfile
+import zlib
 from pathlib import Path
 from typing import Any
 
@@ -8,10 +12,12 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset, TensorDataset
 
-from trainer import UserError
+from trainer import UserError, notice
 
 VOLUME_NAMES = ("volumes", "volume", "x", "inputs", "data", "arr_0")
 TARGET_NAMES = ("targets", "target", "y", "labels", "label", "arr_1")
+SPLIT_NAMES = {"train": ("train", "training"), "val": ("val", "valid", "validation", "test")}
+MOST_COPIED_BYTES = 1 << 30  # Larger files stay mapped, and cutting a mapped file short kills the process.
 MOST_TENSOR_BYTES = 16 << 30  # Larger files are read by workers, a sample at a time.
 
 
@@ -21,6 +27,10 @@ class LazyVolumes(Dataset[tuple[torch.Tensor, torch.Tensor]]):
     def __init__(self, volumes: Any, targets: torch.Tensor) -> None:
         self._volumes, self._targets = volumes, targets
         self._shape = self._read(0).shape
+
+    @property
+    def files(self) -> list[Path]:
+        return self._volumes if isinstance(self._volumes, list) else []
 
     def __len__(self) -> int:
         return len(self._targets)
@@ -36,24 +46,61 @@ class LazyVolumes(Dataset[tuple[torch.Tensor, torch.Tensor]]):
         return _with_channels(_load(item, VOLUME_NAMES)[None], item)[0] if isinstance(item, Path) else item
 
 
-def read_volumes(path: Path, targets_path: Path | None) -> tuple[Dataset[Any], torch.Tensor]:
-    """A data set of ([C, D, H, W] volume, [K] targets), and all the targets."""
+def find_splits(path: Path) -> dict[str, Path]:
+    """{"train": ..., "val": ...} if the folder has both, as folders or .npz files. Otherwise it is empty."""
+    if not path.is_dir() or _named_file(path, VOLUME_NAMES):
+        return {}
+    entries = {entry.name.lower().removesuffix(".npz"): entry for entry in path.iterdir()}
+    splits = {}
+    for split, names in SPLIT_NAMES.items():
+        found = [entries[name] for name in names if name in entries]
+        if not found:
+            return {}
+        splits[split] = found[0]
+    for entry in sorted(set(entries.values()) - set(splits.values())):
+        if entry.is_dir() and _array_files(entry):
+            notice(f"{entry} is neither the training nor the validation set, and is left out.")
+    return splits
+
+
+def find_targets(folder: Path) -> Path | None:
+    return _named_file(folder, TARGET_NAMES)
+
+
+def rows_under(volumes: Dataset[Any], folder: Path) -> torch.Tensor:
+    """The rows of a file-per-sample data set whose files lie in `folder`."""
+    files = volumes.files if isinstance(volumes, LazyVolumes) else []
+    rows = [row for row, file in enumerate(files) if folder in file.parents]
+    if not rows:
+        raise UserError(f"{folder} has no file per sample. Give it its own targets.npy, and leave out recipe.targets.")
+    return torch.tensor(rows)
+
+
+def read_volumes(
+    path: Path, targets_path: Path | None, natural_order: bool = True
+) -> tuple[Dataset[Any], torch.Tensor]:
+    """A data set of ([C, D, H, W] volume, [K] targets), and all the targets.
+
+    With a file per sample, a list of targets has 2.npy before 10.npy, or after it without `natural_order`.
+    """
     if not path.exists():
         raise UserError(f"{path} doesn't exist. Point data.path at a .npz or .npy file, or at a folder of them.")
     folder = path if path.is_dir() else path.parent
     if path.is_dir() and not (named := _named_file(folder, VOLUME_NAMES)):
-        files = sorted(file for file in path.rglob("[!.]*") if file.suffix.lower() in (".npy", ".npz"))
-        files = [file for file in files if file != targets_path and file.stem.lower() not in TARGET_NAMES]
+        listed = targets_path or find_targets(folder)
+        files = [file for file in _array_files(path) if not listed or file.resolve() != listed.resolve()]
         if not files:
             raise UserError(f"There are no .npy or .npz files in {path}. Check data.path.")
-        if len(files) > 1:
-            listed = targets_path or _named_file(folder, TARGET_NAMES)
+        if len(files) > 1 or _load(files[0], VOLUME_NAMES).ndim == 3:
+            if listed and natural_order:
+                files = _in_natural_order(files, listed)
+            _check_whole(files)
             values = _load(listed, TARGET_NAMES) if listed else _own_targets(files)
             targets = _checked_targets(values, len(files), listed or path)
             return LazyVolumes(files, targets), targets
         named = files[0]
     file = named if path.is_dir() and named else path
-    targets_path = targets_path or (file if zipfile.is_zipfile(file) else _named_file(folder, TARGET_NAMES))
+    targets_path = targets_path or (file if zipfile.is_zipfile(file) else find_targets(file.parent))
     if targets_path is None:
         raise UserError(f"{file} has no targets. Put targets.npy beside it, or set recipe.targets=FILE.")
     volumes = _with_channels(_load(file, VOLUME_NAMES), file)
@@ -63,9 +110,27 @@ def read_volumes(path: Path, targets_path: Path | None) -> tuple[Dataset[Any], t
     return TensorDataset(torch.from_numpy(volumes), targets), targets
 
 
+def _array_files(folder: Path) -> list[Path]:
+    files = (file for file in folder.rglob("[!.]*") if file.suffix.lower() in (".npy", ".npz"))
+    return sorted(file for file in files if file.stem.lower() not in TARGET_NAMES)
+
+
+def _in_natural_order(files: list[Path], listed: Path) -> list[Path]:
+    def with_numbers(name: str) -> list[str | int]:
+        return [int(piece) if piece.isdecimal() else piece for piece in re.split(r"(\d+)", name)]
+
+    ordered = sorted(files, key=lambda file: [with_numbers(part) for part in file.parts])
+    if ordered != files:
+        notice(
+            f"The rows of {listed} go with the files in natural order, 2 before 10. "
+            "If they follow Python's sorted(), 10 before 2, add recipe.file_order=text."
+        )
+    return ordered
+
+
 def _load(file: Path, names: tuple[str, ...]) -> np.ndarray:
     try:
-        array = np.load(file, mmap_mode="c")
+        array = np.load(file, mmap_mode="c")  # Mapping checks the header against the file's size.
         if isinstance(array, np.lib.npyio.NpzFile):
             with array as archive:
                 keys = {key.lower(): key for key in archive.files}
@@ -74,13 +139,26 @@ def _load(file: Path, names: tuple[str, ...]) -> np.ndarray:
                         f"{file} holds {', '.join(archive.files)}. Name an array '{names[0]}' or '{names[2]}'."
                     )
                 array = archive[key]
-    except (OSError, ValueError, EOFError, zipfile.BadZipFile) as error:
+        elif array.nbytes <= MOST_COPIED_BYTES:
+            array = np.load(file)
+    except (OSError, ValueError, EOFError, OverflowError, zipfile.BadZipFile, zlib.error, tokenize.TokenError) as error:
         raise UserError(
             f"Can't read {file} ({str(error)[:120]}). Save it again with numpy.save or numpy.savez."
         ) from None
     if array.dtype.kind not in "buif":
         raise UserError(f"{file} holds {array.dtype} values. Save it as real numbers.")
+    if not array.size:
+        raise UserError(f"{file} holds an empty array, of shape {array.shape}. Save it again with its values.")
     return np.asarray(array)
+
+
+def _check_whole(files: list[Path]) -> None:
+    """Reads each file whose size is unusual, so that one that was cut short is named before training."""
+    sizes = {file: file.stat().st_size if file.exists() else 0 for file in files}
+    usual = statistics.mode(sizes.values())
+    for file, size in sizes.items():
+        if size != usual and not zipfile.is_zipfile(file):
+            _load(file, VOLUME_NAMES)
 
 
 def _own_targets(files: list[Path]) -> np.ndarray:
