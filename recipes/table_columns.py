@@ -15,6 +15,7 @@ from trainer import UserError, notice
 MISSING = ["", "?", "-", "--", "NA", "N/A", "n/a", "na", "#N/A", "NaN", "nan", "NULL", "null", "None"]
 MOSTLY = 0.8  # A column with this share of numbers is a column of numbers, and the rest are mistakes.
 OFTEN = 0.3  # With this share it is text, and the user is told.
+SAMPLE_CELLS = 100_000
 _SPACES = " '\u00a0\u202f\u2019"  # Between digits they can only group thousands, so 5'11 is no number.
 
 
@@ -34,8 +35,19 @@ def as_text(values: pd.Series) -> pd.Series:
     return text
 
 
+def with_plain_numbers(cells: pd.DataFrame, names: list[str]) -> pd.DataFrame:
+    """Converts those of the named columns that need no tidying. That is the usual case, and many times as fast."""
+    columns = dict(cells.items())
+    for name in names:
+        with suppress(ValueError):
+            columns[name] = _floats(cells[name].replace("", None))
+    return pd.DataFrame(columns)
+
+
 def with_plain_booleans(text: pd.Series) -> pd.Series:
     """A CSV column of TRUE and FALSE, in any letter case, as pandas and Parquet spell them."""
+    if not is_string_dtype(text):
+        return text
     words = text[~text.isin(MISSING)].dropna()
     if len(words) and words.str.fullmatch("true|false", case=False).all():
         return text.where(text.isin(MISSING), text.str.capitalize())
@@ -46,6 +58,8 @@ def tidied(values: pd.Series, missing_words: Collection[str]) -> pd.Series:
     if is_datetime64_any_dtype(values):
         return values
     if is_numeric_dtype(values) and not is_bool_dtype(values):
+        if not missing_words:
+            return values
         return values.mask(values.isin(pd.to_numeric(list(missing_words), errors="coerce")))
     text = as_text(values)
     return text.mask(text.isin(["", *missing_words]))
@@ -53,11 +67,11 @@ def tidied(values: pd.Series, missing_words: Collection[str]) -> pd.Series:
 
 def with_gaps(frame: pd.DataFrame, target: str, path: Path) -> pd.DataFrame:
     """Empties the cells that say "missing", and leaves out the rows with no target."""
-    marked = frame.isin(MISSING)
-    # Among numbers, "-" or "None" is a gap. Among labels it is a class like any other.
-    if marked[target].any() and _number_share(frame[target][~marked[target]]) < 1:
-        marked[target] = False
-    frame = frame.mask(marked)
+    for name, values in frame.select_dtypes("string").items():
+        unmarked = values.mask(values.isin(MISSING))
+        # Among numbers, "-" or "None" is a gap. Among labels it is a class like any other.
+        if name != target or _number_share(unmarked) == 1:
+            frame[name] = unmarked
     if unlabelled := int(frame[target].isna().sum()):
         notice(f"{unlabelled:,} row(s) of {path} have no {target}, and are left out.")
     if unlabelled == len(frame):
@@ -90,14 +104,15 @@ def without_sums(frame: pd.DataFrame, path: Path) -> pd.DataFrame:
 
 
 def decimal_mark(frame: pd.DataFrame, separator: str, path: Path) -> str:
-    if not separator:  # Parquet
+    if not separator or frame.empty:  # Parquet has no separator.
         return "."
     fits: dict[str, set[str]] = {".": set(), ",": set()}
-    for _, values in frame.items():
-        for mark in fits:
-            cells = _bare(values[values.str.contains(mark, regex=False, na=False)].head(2000))
-            for reading, fitting in fits.items():
-                fitting.update(cells[cells.str.fullmatch(_number_pattern(reading))])
+    everything = pd.concat([values for _, values in frame.items()], ignore_index=True)
+    for mark in fits:
+        cells = everything[everything.str.contains(mark, regex=False, na=False)]
+        cells = _bare(cells.iloc[:: len(cells) // SAMPLE_CELLS + 1].str.strip())
+        for reading, fitting in fits.items():
+            fitting.update(cells[cells.str.fullmatch(_number_pattern(reading))])
     only_point, only_comma = fits["."] - fits[","], fits[","] - fits["."]
     if only_point or only_comma:
         return "." if len(only_point) >= len(only_comma) else ","
@@ -114,7 +129,7 @@ def typed(values: pd.Series, decimal: str, source: Path | str) -> pd.Series:
     if not is_string_dtype(values):
         return values.astype("float64") if is_numeric_dtype(values) else values
     if decimal == ".":
-        with suppress(ValueError):  # the usual case, and many times as fast
+        with suppress(ValueError):
             return _floats(values)
     bare = _bare(values)
     numeric = bare.str.fullmatch(_number_pattern(decimal)).fillna(True).astype(bool)

@@ -48,12 +48,15 @@ def read_table(
     sources[name] = name
 
     cells = table_columns.without_total(cells.dropna(how="all"), path)
-    frame = pd.DataFrame({new: table_columns.tidied(cells[old], missing_words) for new, old in sources.items()})
+    cells = cells[list(sources.values())].set_axis(list(sources), axis=1)
+    convertible = [column for column in cells if (target if column == name else column) not in text]
+    decimal = decimal or table_columns.decimal_mark(cells[convertible], separator, path)
+    if separator and decimal == "." and not missing_words:
+        cells = table_columns.with_plain_numbers(cells, convertible)
+    frame = cells.apply(table_columns.tidied, missing_words=missing_words)
     if separator:
         frame = frame.apply(table_columns.with_plain_booleans)
     frame = table_columns.with_gaps(frame, name, path)
-    convertible = [column for column in frame if (target if column == name else column) not in text]
-    decimal = decimal or table_columns.decimal_mark(frame[convertible], separator, path)
     numbers = {column: table_columns.typed(frame[column], decimal, path) for column in convertible}
     frame = pd.DataFrame(dict(frame.items()) | numbers)
     if not only:
@@ -81,6 +84,8 @@ def _read_cells(path: Path, target: str | None, text_encoding: str | None) -> tu
             magic = file.read(4)
         if magic.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x1f\x8b")):
             raise UserError(f"{path} is a workbook or an archive. Save or unpack it as CSV.")
+        if not magic:
+            raise UserError(f"{path} is empty. Check data.path.")
         if magic != b"PAR1":
             return _read_csv(path, target, text_encoding)
         frame = pd.read_parquet(path)
@@ -97,12 +102,12 @@ def _read_lines(path: Path, text_encoding: str | None) -> list[str]:
     text = (decoded.unicode_markup or "").lstrip("\ufeff").rstrip("\0\x1a")
     used = decoded.original_encoding or "utf-8"
     cure = "save it as UTF-8, or name its encoding, as in recipe.text_encoding=cp1251 or utf-16-le"
-    if text and ("\0" in text or decoded.contains_replacement_characters or expected not in ([], [used])):
+    if text.count("\0") > len(text) / 10 or decoded.contains_replacement_characters or expected not in ([], [used]):
         raise UserError(f"{path} isn't {text_encoding or 'UTF-8'} text. Check the file and {cure}.")
     if not expected and not used.startswith("utf"):
         word = next((word for word in text.split() if not word.isascii()), "")
         notice(f"{path} isn't UTF-8, and is read as {used}. If '{word[:40]}' is garbled, {cure}.")
-    return io.StringIO(text.replace("\r\r\n", "\n"), newline=None).readlines()
+    return io.StringIO(text.replace("\0", "").replace("\r\r\n", "\n"), newline=None).readlines()
 
 
 def _read_csv(path: Path, target: str | None, text_encoding: str | None) -> tuple[pd.DataFrame, str]:

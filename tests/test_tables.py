@@ -182,6 +182,12 @@ def test_the_stored_encoding_gives_pandas_own_frame_the_inputs_of_training():
     assert codes[:3].tolist() == [[2, 5], [1, 4], [0, 4]]
 
 
+def test_a_table_without_dates_keeps_the_metadata_that_stored_runs_resume_by():
+    recipe = tabular("x,t,y\n" + "1,TRUE,0\n3,FALSE,1\n" * 5, "recipe.val_share=0", "recipe.task=classification")
+    encoding = {"scaling": {"x": [2, 1]}, "with_gaps": [], "categories": {"t": ["False", "True"]}}
+    assert recipe.metadata() == {"target": "y", "encoding": encoding, "classes": [0, 1]}
+
+
 def test_a_date_gives_the_same_input_in_any_table():
     frame = pd.DataFrame({"when": pd.date_range("2020-01-01", periods=20), "y": np.arange(20) / 2})
     recipe = tabular(frame.to_parquet())
