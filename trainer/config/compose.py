@@ -2,28 +2,32 @@
 
 import dataclasses
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 import yaml
-from hydra import compose, initialize_config_dir
+from hydra import compose, initialize
 from hydra.core.config_store import ConfigStore
 from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.plugins import Plugins
 from hydra.errors import HydraException
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from trainer.config import catalog
 from trainer.config.schema import Config
-from trainer.config.typed import build, convert, flatten, spell
+from trainer.config.typed import build, convert, flatten, spell, takes_only_text, walk
+from trainer.config.yaml_files import CheckedSource, YamlFile, check_references
 from trainer.messages import UserError, suggest
 from trainer.recipe import Recipe
 
 PATH_KEYS = ("data.path", "run.dir")
 # Setting the key on the left clears the default of the key on the right.
 ALTERNATIVES = {"train.batch_per_device": "train.batch_size", "train.max_steps": "train.epochs"}
+# A copy of the built-in conf/config.yaml lists these.
+ALWAYS_COMPOSED = ("_self_", "schema", "user_file")
 
 
 def load(
@@ -31,21 +35,31 @@ def load(
 ) -> tuple[Config, type[Recipe]]:
     """The config and the recipe class for a command line. `file` may be given as its content."""
     given = dict(map(split_override, overrides))
-    from_file, groups = (file, []) if isinstance(file, dict) else _read_file(file)
+    source = file if isinstance(file, dict) else _open_file(file)
+    from_file, _ = _file_values(source, ())
     name = given.pop("recipe", None) or from_file.get("recipe", {}).get("name") or fallback
     name = _checked_recipe_name(name)
 
     module = _compose(name, {}, {}, [])["recipe"].get("module", name)
-    recipe = catalog.load_recipe(name, from_file.get("recipe", {}).get("module", module))
+    recipe = catalog.load_recipe(name, str(from_file.get("recipe", {}).get("module", module)))
     options = catalog.recipe_options(recipe)
+    # Only the recipe's class tells which of its options are text, so the file's values are worked out again.
+    text_keys = _text_keys(options)
+    from_file, groups = _file_values(source, text_keys)
     defaults = {option: default for option, (_, default) in options.items()}
-    baseline = flatten(_compose(name, defaults, {}, []))
-    arguments = [_for_hydra(key, value, baseline) for key, value in given.items()]
-    values = _compose(name, defaults, from_file, groups + arguments)
+    baseline = flatten(_compose(name, defaults, {}, [], text_keys))
+    arguments = [_for_hydra(key, value, baseline, text_keys) for key, value in given.items()]
+    values = _compose(name, defaults, from_file, groups + arguments, text_keys)
 
     chosen = {key.lstrip("+") for key in given} | set(flatten(from_file))
     chosen |= {key for key, value in flatten(values).items() if value != baseline.get(key)}
     config = build(Config, values)
+    is_stored = isinstance(file, dict) and "data.path" not in given
+    if config.data.path is not None and not config.data.path.strip() and not is_stored:
+        raise UserError(
+            "data.path is empty, as it is when a shell variable isn't set. "
+            "Give the data's path, or data.path=null to run without one."
+        )
     if config.data.path is None:
         demo = recipe.demo(torch.cuda.device_count() > 0)
         config = replace(config, {key: value for key, value in demo.items() if key not in chosen})
@@ -88,15 +102,15 @@ def alternatives(override: str) -> list[str]:
         return (
             [f"{key}={value}" for value in parsed.sweep_string_iterator()] if parsed.is_sweep_override() else [override]
         )
-    except HydraException:
+    except (HydraException, RecursionError, ValueError):
         return [override]
 
 
-def _checked_recipe_name(name: str | None) -> str:
+def _checked_recipe_name(name: object) -> str:
     names = catalog.recipe_names()
     if name is None:
         raise UserError(f"Name a recipe, such as recipe=resnet50. Choose from: {', '.join(names)}.")
-    name = name.removesuffix(".py")
+    name = spell(name).removesuffix(".py")
     if name not in names and not (name.isidentifier() and Path(f"{name}.py").is_file()):
         raise UserError(f"Unknown recipe '{name}'. {suggest(name, names)} Your own goes in ./NAME.py.")
     if name in catalog.RESERVED_NAMES and name in catalog.yaml_recipes(catalog.user_conf()):
@@ -104,31 +118,39 @@ def _checked_recipe_name(name: str | None) -> str:
     return name
 
 
-def _read_file(file: Path | None) -> tuple[dict[str, Any], list[str]]:
+def _open_file(file: Path | None) -> YamlFile | dict[str, Any]:
+    conf = catalog.user_conf()
+    if file is None and conf and (conf / "config.yaml").is_file():
+        file = conf / "config.yaml"
+    return YamlFile.read(file) if file else {}
+
+
+def _file_values(file: YamlFile | dict[str, Any], text_keys: Collection[str]) -> tuple[dict[str, Any], list[str]]:
     """The values in the user's config file, and the groups that its defaults list selects."""
-    if file is None:
-        conf = catalog.user_conf()
-        return _read_file(conf / "config.yaml") if conf and (conf / "config.yaml").is_file() else ({}, [])
-    try:
-        content: Any = OmegaConf.to_container(OmegaConf.create(_yaml_text(file)))
-    except (OSError, ValueError, AssertionError, yaml.YAMLError, OmegaConfBaseException) as error:
-        raise UserError(f"Can't read {file} as YAML: {' '.join(str(error).split())}") from None
-    if not isinstance(content, dict):
-        raise UserError(f"{file} must hold keys and values, as `python -m trainer recipe=NAME --cfg job` prints them.")
-    selected = {k: v for entry in content.pop("defaults", []) if isinstance(entry, dict) for k, v in entry.items()}
-    if not isinstance(content.setdefault("recipe", {}), dict):
-        content["recipe"] = {"name": content["recipe"]}
+    if isinstance(file, dict):
+        return file, []
+    content = file.values(text_keys)
+    selected: dict[str, Any] = {}
+    for entry in content.pop("defaults", []):
+        if isinstance(entry, dict):
+            selected |= {group: option for group, option in entry.items() if option is not None}
+        elif entry is not None and entry not in ALWAYS_COMPOSED:
+            raise UserError(
+                f"{file.path} lists '{entry}' in defaults, but this file can select only groups. "
+                "Write `- recipe: NAME`, or `- GROUP: NAME` for conf/GROUP/NAME.yaml."
+            )
     if "recipe" in selected:
-        content["recipe"]["name"] = selected.pop("recipe")
-    return content, [f"+{group}={option}" for group, option in selected.items()]
+        content.setdefault("recipe", {})["name"] = selected.pop("recipe")
+    return content, [f"+{group}={spell(option)}" for group, option in selected.items()]
 
 
-def _yaml_text(file: Path) -> str:
-    raw = file.read_bytes()
-    return raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+def _text_keys(options: dict[str, tuple[Any, Any]]) -> set[str]:
+    annotations = {key: field.type for key, field in walk(Config)}
+    annotations |= {f"recipe.{name}": annotation for name, (annotation, _) in options.items()}
+    return {key for key, annotation in annotations.items() if takes_only_text(annotation)}
 
 
-def _for_hydra(key: str, value: str, known: dict[str, Any]) -> str:
+def _for_hydra(key: str, value: str, known: dict[str, Any], text_keys: Collection[str]) -> str:
     bare = key.lstrip("+")
     conf = catalog.user_conf()
     if conf and bare not in known and (conf / bare).is_dir():
@@ -139,13 +161,15 @@ def _for_hydra(key: str, value: str, known: dict[str, Any]) -> str:
     if bare not in known and not (key.startswith("+") and bare.startswith("recipe.")):
         raise UserError(f"Unknown key {bare}. {suggest(bare, ['recipe', *known])}")
     try:
-        several = OverridesParser.create().parse_override(f"{bare}={value}").is_sweep_override()
-    except HydraException:
+        parsed = OverridesParser.create().parse_override(f"{bare}={value}")
+    except (HydraException, RecursionError, ValueError):
         return f"++{bare}={_quoted(value)}"  # Hydra's grammar refuses accents and brackets, and file names have them.
     if bare in PATH_KEYS and value != "null" and value[:1] not in "'\"":
         return f"++{bare}={_quoted(value)}"
-    if several:
+    if parsed.is_sweep_override():
         raise UserError(f"{bare}={value} gives several values. Add --multirun to run each, or write a list as [a,b].")
+    if bare in text_keys and type(parsed.value()) in (int, float):
+        return f"++{bare}={_quoted(value)}"  # A column called 1.10 isn't the one called 1.1.
     return f"++{bare}={value}"
 
 
@@ -153,17 +177,28 @@ def _quoted(text: str) -> str:
     return "'" + re.sub(r"(\\*)('|$)", lambda m: m[1] * 2 + ("\\'" if m[2] else ""), text) + "'"
 
 
-def _compose(name: str, options: dict[str, Any], from_file: dict[str, Any], overrides: list[str]) -> dict[str, Any]:
-    store, conf = ConfigStore.instance(), catalog.user_conf()
-    store.store("schema", as_dict(Config(recipe={"name": name, **options})))
-    store.store("user_file", from_file)
-    search = [f"hydra.searchpath=[{_quoted(f'file://{conf}')}]"] if conf else []
+def _compose(
+    name: str, options: dict[str, Any], from_file: dict[str, Any], overrides: list[str], text_keys: Collection[str] = ()
+) -> dict[str, Any]:
+    store = ConfigStore.instance()
+    conf = catalog.user_conf()
+    Plugins.instance().register(CheckedSource)
+    CheckedSource.text_keys = text_keys
     try:
-        with catalog.built_in_conf() as built_in, initialize_config_dir(str(built_in), version_base="1.3"):
+        store.store("trainer_config", YamlFile.read(catalog.BUILT_IN_CONF / "config.yaml").values())
+        store.store("schema", as_dict(Config(recipe={"name": name, **options})))
+        store.store("user_file", from_file)
+        with catalog.built_in_conf() as built_in, initialize(None, version_base="1.3"):
+            folders = [_quoted(f"{CheckedSource.scheme()}://{folder}") for folder in (built_in, conf) if folder]
             has_yaml = name in catalog.yaml_recipes(built_in) + catalog.yaml_recipes(conf)
-            composed = compose("config", [f"recipe={name}"] * has_yaml + [*search, *overrides])
+            selection = [f"recipe={name}"] if has_yaml else []
+            composed = compose("trainer_config", [*selection, f"hydra.searchpath=[{','.join(folders)}]", *overrides])
+        unresolved: Any = OmegaConf.to_container(composed)
+        check_references(flatten(unresolved))
         return OmegaConf.to_container(composed, resolve=True, throw_on_missing=True)  # type: ignore[return-value]
-    except (HydraException, OmegaConfBaseException, yaml.YAMLError) as error:
+    except RecursionError:
+        raise UserError("The config is nested too deeply, or a defaults list includes its own file.") from None
+    except (HydraException, OmegaConfBaseException, ValueError) as error:
         reason = " ".join(str(error).partition("\n\n")[0].split())
         raise UserError(f"The config doesn't compose: {reason}") from None
 

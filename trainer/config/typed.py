@@ -1,8 +1,8 @@
 """Checks plain values against type annotations. OmegaConf can't: it has no `Literal["auto"] | int`."""
 
 import dataclasses
-import math
 import re
+import sys
 import types
 import typing
 from collections.abc import Iterator, Mapping
@@ -12,6 +12,7 @@ from trainer.messages import UserError, suggest
 
 T = TypeVar("T")
 _NAMES = {int: "N", float: "a number", str: "text", bool: "true, false", type(None): "null"}
+LARGEST_INTEGER = 2**63 - 1  # for a key of the schema: torch and NumPy count no further
 
 
 def build(schema: type[T], values: Any, prefix: str = "") -> T:
@@ -33,7 +34,11 @@ def build(schema: type[T], values: Any, prefix: str = "") -> T:
 
 
 def convert(value: Any, annotation: Any, key: str) -> Any:
+    if isinstance(value, int) and abs(value) > sys.float_info.max:
+        raise UserError(f"{key} is too large: it has more than {sys.float_info.max_10_exp} digits. Check the value.")
     choices = _choices(annotation)
+    if isinstance(value, str) and str not in choices and int in choices and re.fullmatch(r"0\d{1,18}", value):
+        return int(value)  # Hydra takes 010 for text.
     for choice in choices:
         try:
             return _as(value, choice, key)
@@ -43,9 +48,18 @@ def convert(value: Any, annotation: Any, key: str) -> Any:
     words += ["true", "false"] if bool in choices else []
     hint = suggest(value, words) if isinstance(value, str) else ""
     hint = f" {hint}" if hint.startswith("Did") else ""
-    if isinstance(value, str) and re.fullmatch(r"-?\d+(\.\d*)?(e-?\d+)?|true|false", value):
+    if isinstance(value, str) and re.fullmatch(r"-?(0|[1-9]\d{0,18})(\.\d*)?(e-?\d+)?|true|false", value):
         hint = " It is in quotes, which make it text."
-    raise UserError(f"{key}={spell(value)} isn't valid.{hint} It takes: {describe(annotation)}.")
+    shown = spell(value) if len(spell(value)) < 80 else f"{spell(value)[:60]}..."
+    raise UserError(f"{key}={shown} isn't valid.{hint} It takes: {describe(annotation)}.")
+
+
+def takes_only_text(annotation: Any) -> bool:
+    """Whether it is text or a list of it, so that a value which looks like a number is a name."""
+    if typing.get_origin(annotation) in (tuple, list, typing.Union, types.UnionType):
+        parts = [part for part in typing.get_args(annotation) if part not in (..., type(None))]
+        return bool(parts) and all(map(takes_only_text, parts))
+    return annotation is str
 
 
 def describe(annotation: Any) -> str:
@@ -91,7 +105,7 @@ def _choices(annotation: Any) -> tuple[Any, ...]:
 
 def _as(value: Any, kind: Any, key: str) -> Any:
     origin, arguments = typing.get_origin(kind), typing.get_args(kind)
-    number = isinstance(value, int | float) and not isinstance(value, bool) and math.isfinite(value)
+    number = isinstance(value, int | float) and not isinstance(value, bool) and abs(value) <= sys.float_info.max
     if origin is Literal:
         if value in arguments:
             return value
@@ -116,6 +130,8 @@ def _is_text(kind: Any) -> bool:
 def _check_range(value: Any, limits: Mapping[str, Any], key: str) -> None:
     least, most = limits.get("least"), limits.get("most")
     for item in value if isinstance(value, tuple) else [value]:
+        if isinstance(item, int) and most is None and item > LARGEST_INTEGER:
+            most = LARGEST_INTEGER
         if isinstance(item, int | float) and least is not None and item < least:
             raise UserError(f"{key}={spell(value)} is too small. It must be at least {least}.")
         if isinstance(item, int | float) and most is not None and item > most:

@@ -1,0 +1,187 @@
+"""Reads the user's YAML as it is meant, and within limits. `--config` and the files in conf/ both come through here."""
+
+import dataclasses
+import re
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any, ClassVar
+
+import yaml
+from hydra._internal.core_plugins.file_config_source import FileConfigSource
+from hydra.plugins.config_source import ConfigResult
+from omegaconf import OmegaConf
+from omegaconf._utils import get_yaml_loader
+
+from trainer.config.schema import Config
+from trainer.messages import UserError
+
+MOST_BYTES = 1_000_000
+MOST_LEVELS = 20
+MOST_VALUES = 100_000
+MOST_REPEATED_VALUES = 10_000  # by aliases, or by ${references}
+
+_GROUPS = ["recipe", *(field.name for field in dataclasses.fields(Config) if dataclasses.is_dataclass(field.type))]
+_TEXT, _INTEGER, _FLOAT, _BOOLEAN = (f"tag:yaml.org,2002:{name}" for name in ("str", "int", "float", "bool"))
+
+
+@dataclasses.dataclass(frozen=True)
+class YamlFile:
+    path: Path
+    text: str
+
+    @classmethod
+    def read(cls, path: Path) -> "YamlFile":
+        try:
+            with path.open("rb") as file:
+                content = file.read(MOST_BYTES + 1)
+        except OSError as error:
+            raise UserError(f"Can't read {path}: {error.strerror}.") from None
+        if len(content) > MOST_BYTES:
+            raise _over_limit(path, f"is larger than {MOST_BYTES:,} bytes")
+        try:
+            encoding = yaml.reader.Reader(content).encoding
+        except yaml.reader.ReaderError as error:
+            raise UserError(f"{path} isn't UTF-8 or UTF-16 text, at byte {error.position}. Save it as UTF-8.") from None
+        return cls(path, content.decode(encoding).removeprefix("\N{BYTE ORDER MARK}"))
+
+    def values(self, text_keys: Collection[str] = (), package: str = "") -> dict[str, Any]:
+        """The file's keys and values, with `train.epochs: 3` nested as `train: {epochs: 3}`.
+
+        The values of `text_keys` stay as they were typed. `package` is the group that the file's keys are in.
+        """
+        loader = get_yaml_loader()(self.text)
+        try:
+            root = loader.get_single_node()
+            _check_limits(root, self.path)
+            content = root and loader.construct_document(_as_meant(root, package, text_keys))
+        except RecursionError:
+            raise _over_limit(self.path, f"is nested more than {MOST_LEVELS} levels deep") from None
+        except (yaml.YAMLError, ValueError, TypeError, KeyError) as error:
+            reason = " ".join(str(error).replace('in "<unicode string>", ', "in ").split())
+            raise UserError(f"Can't read {self.path} as YAML: {reason}") from None
+        if content is None:
+            return {}
+        if not isinstance(content, dict):
+            raise UserError(
+                f"{self.path} must hold keys and values, as `python -m trainer recipe=NAME --cfg job` prints them."
+            )
+        if package in ("", "recipe"):  # Deeper down, a key with a dot is the user's own, such as a layer's name.
+            content = _nest_dotted_keys(_tidy_headings(content, package, self.path), self.path)
+        return content
+
+
+class CheckedSource(FileConfigSource):
+    """Has Hydra read each file that it selects as a YamlFile. Other files in the folder are never opened."""
+
+    text_keys: ClassVar[Collection[str]] = ()  # Hydra makes the instances, and passes nothing on.
+
+    @staticmethod
+    def scheme() -> str:
+        return "trainer"
+
+    def load_config(self, config_path: str) -> ConfigResult:
+        file = YamlFile.read(Path(self.path, self._normalize_file_name(config_path)))
+        header = self._get_header_dict(file.text)
+        package = header["package"] or config_path.rpartition("/")[0].replace("/", ".")
+        values = file.values(self.text_keys, package.removeprefix("_global_").lstrip("."))
+        return ConfigResult(self.provider, f"{self.scheme()}://{self.path}", OmegaConf.create(values), header)
+
+
+def check_references(flat: dict[str, Any]) -> None:
+    """Refuse ${references} that multiply as nested aliases do. `flat` is the unresolved config, by dotted key."""
+    targets = {key: _referred_keys(key, flat) for key in flat}
+    pending: list[tuple[str, tuple[str, ...]]] = [(target, (key,)) for key in flat for target in targets[key]]
+    for _ in range(MOST_REPEATED_VALUES):
+        if not pending:
+            return
+        key, chain = pending.pop()
+        if key not in chain:  # OmegaConf names a cycle itself.
+            pending += [(target, (*chain, key)) for target in targets[key]]
+    raise UserError(
+        f"The config's ${{...}} references repeat more than {MOST_REPEATED_VALUES:,} values, the limit. "
+        "Write the values out."
+    )
+
+
+def _referred_keys(key: str, flat: dict[str, Any]) -> list[str]:
+    found = []
+    for dots, name in re.findall(r"\$\{\s*(\.*)([\w.]+)\s*\}", str(flat[key])):
+        parents = key.split(".")[: -len(dots)] if dots else []
+        target = ".".join([*parents, name])
+        found += [target] if target in flat else [other for other in flat if other.startswith(f"{target}.")]
+    return found
+
+
+def _check_limits(root: yaml.Node | None, path: Path) -> None:
+    """Counts what the file expands to, and stops at the first limit. An alias is a node that is met again."""
+    seen = set()
+    repeats = characters = 0
+    pending = [(root, 0)]
+    while pending:
+        node, level = pending.pop()
+        repeats += id(node) in seen
+        seen.add(id(node))
+        if isinstance(node, yaml.ScalarNode):
+            characters += len(node.value)
+        elif isinstance(node, yaml.SequenceNode):
+            pending += [(item, level + 1) for item in node.value]
+        elif isinstance(node, yaml.MappingNode):
+            pending += [(part, level + 1) for pair in node.value for part in pair]
+        if level > MOST_LEVELS:
+            raise _over_limit(path, f"is nested more than {MOST_LEVELS} levels deep")
+        if repeats > MOST_REPEATED_VALUES or characters > MOST_BYTES:
+            raise _over_limit(
+                path, f"has aliases that repeat more than {MOST_REPEATED_VALUES:,} values or {MOST_BYTES:,} bytes"
+            )
+        if len(seen) > MOST_VALUES:
+            raise _over_limit(path, f"has more than {MOST_VALUES:,} values")
+
+
+def _over_limit(path: Path, excess: str) -> UserError:
+    return UserError(f"{path} {excess}, the limit for a config. Keep only settings in it, and data in another file.")
+
+
+def _as_meant(node: yaml.Node, key: str, text_keys: Collection[str]) -> yaml.Node:
+    """Undoes YAML 1.1's surprises: 010 is 8, 1:30 is 90, and a folder called 2024_01_15 is 20240115."""
+    if isinstance(node, yaml.MappingNode):
+        pairs = []
+        for name, value in node.value:
+            inner = key if name.value == "<<" else f"{key}.{name.value}".lstrip(".")
+            pairs.append((name, _as_meant(value, inner, text_keys)))
+        return yaml.MappingNode(node.tag, pairs, node.start_mark)
+    if isinstance(node, yaml.SequenceNode):
+        return yaml.SequenceNode(node.tag, [_as_meant(item, key, text_keys) for item in node.value], node.start_mark)
+
+    is_number = node.tag in (_INTEGER, _FLOAT)
+    is_word = node.tag == _BOOLEAN and node.value.lower() not in ("true", "false")  # such as no or on
+    if (key in text_keys and (is_number or is_word)) or (is_number and ":" in node.value):
+        return yaml.ScalarNode(_TEXT, node.value, node.start_mark)
+    if node.tag == _INTEGER and re.fullmatch(r"[-+]?0[\d_]+", node.value):
+        return yaml.ScalarNode(_INTEGER, str(int(node.value)), node.start_mark)
+    return node
+
+
+def _tidy_headings(content: dict[Any, Any], package: str, path: Path) -> dict[Any, Any]:
+    """Drops the headings with nothing under them, and takes `recipe: NAME` for the recipe's name."""
+    headings = ["defaults"] if package else ["defaults", *_GROUPS]
+    content = {key: value for key, value in content.items() if value is not None or key not in headings}
+    if not isinstance(content.get("defaults", []), list):
+        raise UserError(f"defaults in {path} must be a list, such as defaults: [{{recipe: resnet50}}, _self_].")
+    if not package and not isinstance(content.get("recipe", {}), dict):
+        content["recipe"] = {"name": content["recipe"]}
+    return content
+
+
+def _nest_dotted_keys(content: dict[Any, Any], path: Path) -> dict[str, Any]:
+    nested = {str(key): value for key, value in content.items()}
+    for key in [key for key in nested if "." in key]:
+        *groups, name = key.split(".")
+        inner = nested
+        for group in groups:
+            inner = inner.setdefault(group, {})
+            if not isinstance(inner, dict):
+                raise UserError(f"{path} sets both {group} and {key}. Remove one of them.")
+        if name in inner:
+            raise UserError(f"{path} sets {key} twice. Remove one of them.")
+        inner[name] = nested.pop(key)
+    return nested
