@@ -9,6 +9,8 @@ import numpy as np
 import torch
 from torch.nn.functional import interpolate
 
+MOST_ASPECT_RATIO = 16  # of what a centre crop resizes. A whole 60000 x 1 strip would take 12 GB at 256 pixels.
+
 
 class Crop(NamedTuple):
     """Cut a window from the image, resize it, take the square at (x, y) of that, and maybe mirror it."""
@@ -63,8 +65,11 @@ class CenterCrop:
 
     def __call__(self, width: int, height: int, rng: random.Random) -> Crop:
         side, shorter = max(self.resize, self.size), min(width, height)
+        left, top = (max(0, length - MOST_ASPECT_RATIO * shorter) // 2 for length in (width, height))
+        width -= 2 * left
+        height -= 2 * top
         w, h = side * width // shorter, side * height // shorter
-        return Crop(0, 0, width, height, w, h, round((w - self.size) / 2), round((h - self.size) / 2))
+        return Crop(left, top, width, height, w, h, round((w - self.size) / 2), round((h - self.size) / 2))
 
 
 def apply_crop(pixels: np.ndarray, crop: Crop, size: int) -> np.ndarray:

@@ -11,9 +11,13 @@ from typing import Protocol
 import numpy as np
 from PIL import ExifTags, Image, ImageOps
 
+from trainer.messages import notice
+
 MAX_PIXELS = 80_000_000
 SIZE_SAMPLES = 64
-FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM")
+FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM", "JPEG2000", "AVIF")  # Older Pillows lack the last.
+MOST_OVERSHOOT = 1.5  # Resampling and sharpening leave floats somewhat above white.
+NEARLY_BLACK = 8  # of 255
 
 
 class BadImage(Exception):
@@ -64,13 +68,47 @@ def to_rgb(image: Image.Image) -> np.ndarray:
     if orientation_of(image) != 1:
         ImageOps.exif_transpose(image, in_place=True)
     if image.mode.startswith("I") or image.mode == "F":
-        values = np.asarray(image, dtype=np.float32)
-        # Floats have no fixed range: take the smallest usual one that holds them.
-        white = next((top for top in (1, 255) if image.mode == "F" and values.max() <= top), 65535)
-        image = Image.fromarray((values * (255 / white)).round().clip(0, 255).astype(np.uint8))
+        image = _to_8_bits(image)
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return np.asarray(image if image.mode == "RGB" else image.convert("RGB"))
+
+
+def _to_8_bits(image: Image.Image) -> Image.Image:
+    values = np.asarray(image, dtype=np.float32)
+    white = 65535
+    if image.mode == "F":
+        values = np.nan_to_num(values)
+        white = _white_of_floats(values)
+    levels = (values.clip(0, white) * (255 / white)).round().astype(np.uint8)
+    if levels.max() <= NEARLY_BLACK and values.min() < values.max():
+        notice(
+            "WARNING: some 16-bit, 32-bit or float images come out nearly black. White is 65535 for whole numbers, and "
+            "1, 255 or 65535 for floats. If they aren't meant to be dark, rescale them to that range.",
+            every_rank=True,
+        )
+    return Image.fromarray(levels)
+
+
+def _white_of_floats(values: np.ndarray) -> int:
+    """Floats have no fixed range: take the smallest usual one that holds all but a few hot pixels."""
+    lit = np.count_nonzero(values > 0)
+    for white in (1, 255):
+        above = np.count_nonzero(values > white * MOST_OVERSHOOT)
+        if above <= math.ceil(lit / 1000) and above * 2 <= lit:
+            return white
+    return 65535
+
+
+def is_image(path: str) -> bool:
+    """By the header of a file whose name doesn't tell."""
+    try:
+        with Image.open(path, formats=FORMATS):
+            return True
+    except Image.DecompressionBombError:
+        return True  # It is refused, by name, when it is read.
+    except Exception:
+        return False
 
 
 def plain_rgb(image: Image.Image, box: tuple[int, int, int, int] | None = None) -> np.ndarray:
