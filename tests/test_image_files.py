@@ -60,6 +60,8 @@ FORMS = {
     "gray alpha.png": (Image.fromarray(HALF_CLEAR).convert("LA"), {}, ON_WHITE.convert("L")),
     "still.gif": (FEW, {}, FEW),
     "lossless.webp": (CLEAN, {"lossless": True}, CLEAN),
+    "no extension": (CLEAN, {"format": "PNG"}, CLEAN),
+    "wavelets.jp2": (CLEAN, {}, CLEAN),
     "plain.bmp": (CLEAN, {}, CLEAN),
     "lzw.tif": (CLEAN, {"compression": "tiff_lzw"}, CLEAN),
 }

@@ -11,7 +11,7 @@ from PIL import Image
 from torch.utils.data import Dataset
 
 from trainer.images.decode import BadImage, decoded_bytes, read_rgb, some_images, to_rgb
-from trainer.images.index import ImageFiles
+from trainer.images.files import ImageFiles
 from trainer.images.preparation import Preparation, read_preparation
 from trainer.messages import UserError
 

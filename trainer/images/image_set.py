@@ -16,7 +16,7 @@ from trainer.images.augment.canvas import Backend, Canvas, PixelFormat
 from trainer.images.augment.pipeline import Pipeline, Unsupported, name_of, read_pipeline
 from trainer.images.crops import Cropper
 from trainer.images.dataset import ImageFolder
-from trainer.images.index import ImageFiles
+from trainer.images.files import ImageFiles
 
 MOST_WRAPPERS = 4
 

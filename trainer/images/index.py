@@ -1,44 +1,32 @@
 """Lists the images under a folder, with their classes and split."""
 
 import os
-from collections.abc import Iterator
-from dataclasses import dataclass
+import re
+import unicodedata
 from pathlib import Path
 
 import numpy as np
 
 from trainer.hardware.launch import once_per_node
+from trainer.images.files import ImageFiles, spans_of
+from trainer.images.hold_out import SHARE, choose_rows, split
+from trainer.images.listing import (
+    EXTENSIONS,
+    LeftOut,
+    entries,
+    folders_with_images,
+    has_own_images,
+    holds_image,
+    is_dead_link,
+    printable,
+    subfolders,
+    walk,
+)
 from trainer.messages import UserError, notice, suggest
 
-EXTENSIONS = (".jpg", ".jpeg", ".jfif", ".mpo", ".png", ".webp", ".gif", ".bmp", ".tif", ".tiff", ".ppm", ".pgm")
 TRAIN_NAMES = ("train", "training")
 VALIDATION_NAMES = ("val", "valid", "validation", "test")
-HOLD_OUT = 0.1
-
-
-@dataclass(frozen=True)
-class ImageFiles:
-    """Paths and labels in flat arrays. A list of strings would be copied page by page into every worker."""
-
-    root: bytes
-    names: bytes
-    spans: np.ndarray  # [N, 2]: each name's start and end
-    labels: np.ndarray
-    classes: tuple[str, ...] = ()
-
-    @classmethod
-    def of(cls, root: bytes, names: list[bytes], labels: np.ndarray) -> "ImageFiles":
-        return cls(root, b"".join(names), _spans(np.fromiter(map(len, names), np.int64)), labels)
-
-    def __len__(self) -> int:
-        return len(self.labels)
-
-    def path(self, index: int) -> str:
-        start, end = self.spans[index]
-        return os.fsdecode(os.path.join(self.root, self.names[start:end]))
-
-    def select(self, rows: np.ndarray) -> "ImageFiles":
-        return ImageFiles(self.root, self.names, self.spans[rows], self.labels[rows], self.classes)
+MOST_NAMED = 10
 
 
 def find_images(path: str | os.PathLike[str]) -> ImageFiles:
@@ -52,108 +40,164 @@ def find_images(path: str | os.PathLike[str]) -> ImageFiles:
 
 def find_classes(path: str | os.PathLike[str], seed: int = 0) -> tuple[ImageFiles, ImageFiles | None]:
     """The training and validation images of PATH/train/CLASS and PATH/val/CLASS, or of PATH/CLASS with a hold-out."""
-    root = _existing_folder(path)
-    folders = {name.lower(): root / name for name in _subfolders(root)}
-    train_root = next((folders[name] for name in TRAIN_NAMES if name in folders), root)
-    val_root = next((folders[name] for name in VALIDATION_NAMES if name in folders), None)
-    if val_root and train_root == root:
-        if _subfolders(val_root):
-            raise UserError(f"{root} has {val_root.name}/ but no train/. Put the training classes in {root / 'train'}.")
-        val_root = None  # It is a class that happens to be called "test" or "valid".
+    train, val = scan_classes(path)
+    if val is not None:
+        return train, val
+    held = choose_rows(train, seed)
+    notice(
+        f"There is no validation folder, so {held.sum():,} of {len(train):,} images are held out: "
+        f"{SHARE:.0%} of each class, chosen by seed={seed}."
+    )
+    return split(train, held)
 
-    train = once_per_node(f"classes {train_root}", lambda: _scan_training(train_root))
+
+def scan_classes(path: str | os.PathLike[str], known: tuple[str, ...] = ()) -> tuple[ImageFiles, ImageFiles | None]:
+    """As `find_classes`, but nothing is held out. If the classes are the `known` ones, they keep their labels."""
+    train_root, val_root = _split_folders(_existing_folder(path))
+    train = once_per_node(f"classes {train_root}", lambda: _scan_training(train_root, known))
     if val_root is None:
-        return _hold_out(train, seed)
+        return train, None
     if val_root.name.lower() == "test":
         notice(f"There is no val folder, so {val_root} is used for validation and picks best.pt.")
     return train, once_per_node(f"classes {val_root}", lambda: _scan_validation(val_root, train.classes))
 
 
-def _scan_training(root: Path) -> ImageFiles:
-    classes = tuple(name for name in _subfolders(root) if _has_images(root, name))
-    if not classes:
-        raise UserError(f"{root} has no class folders with images. The layout is {root}/CLASS/picture.jpg.")
-    if loose := [entry.name for entry in _entries(root) if entry.name.lower().endswith(EXTENSIONS) and entry.is_file()]:
+def scan_for_scoring(path: str | os.PathLike[str], classes: tuple[str, ...]) -> ImageFiles:
+    """The validation folder in `path`, or else all of it, labelled as a trained model's `classes` are."""
+    train_root, val_root = _split_folders(_existing_folder(path))
+    root = val_root or train_root
+    return once_per_node(f"scored {root}", lambda: _scan_validation(root, classes))
+
+
+def _split_folders(root: Path) -> tuple[Path, Path | None]:
+    """The folder of training classes, and that of validation classes if there is one."""
+    for entry in entries(root):
+        if entry.name.lower() in (*TRAIN_NAMES, *VALIDATION_NAMES) and is_dead_link(entry):
+            raise UserError(f"{entry.path} is a link to {os.readlink(entry)}, which is missing. Repair or remove it.")
+    names = subfolders(root)
+    folders = {name.lower(): root / name for name in names}
+    train_root = next((folders[name] for name in TRAIN_NAMES if name in folders), None)
+    val_root = next((folders[name] for name in VALIDATION_NAMES if name in folders), None)
+
+    if train_root is None or _is_a_class(train_root, names):
+        if val_root and subfolders(val_root):
+            raise UserError(
+                f"{root} has {val_root.name}/ but no train/ with a folder for each class. "
+                f"Put the training classes in {root / 'train'}."
+            )
+        _refuse_splits_as_classes(root, names)
+        return root, None  # A val_root is a class that happens to be called "test" or "valid".
+    if unused := [name for name in names if root / name not in (train_root, val_root)]:
+        notice(f"There is a {train_root.name}/ folder, so those beside it aren't used: {_some(unused)}.")
+    return train_root, val_root
+
+
+def _is_a_class(folder: Path, names: list[str]) -> bool:
+    """Whether train/ is a class like car/ beside it. Beside test1/ or train_masks/ it is a split without classes."""
+    if len(folders_with_images(folder)) > 1 or not has_own_images(folder):
+        return False
+    others = [name for name in names if name != folder.name]
+    splits = sum(map(_names_any_split, others))
+    return len(others) - splits > splits
+
+
+def _refuse_splits_as_classes(root: Path, names: list[str]) -> None:
+    training = [name for name in names if _names_split(name, TRAIN_NAMES)]
+    validation = [name for name in names if _names_split(name, VALIDATION_NAMES)]
+    if training and validation and set(names) == {*training, *validation}:
+        raise UserError(
+            f"The folders in {root} look like splits and not classes: {_some(names)}. "
+            "Name them train and val, each with a folder for each class."
+        )
+
+
+def _names_split(name: str, splits: tuple[str, ...]) -> bool:
+    """As seg_train, test1 and Testing do."""
+    return any(word.removesuffix("ing") in splits for word in re.findall("[a-z]+", name.lower()))
+
+
+def _names_any_split(name: str) -> bool:
+    return _names_split(name, (*TRAIN_NAMES, *VALIDATION_NAMES))
+
+
+def _scan_training(root: Path, known: tuple[str, ...]) -> ImageFiles:
+    folders = _class_folders(root, f"The layout is {root}/CLASS/picture.jpg.")
+    spellings: dict[str, str] = {}
+    for name in folders:
+        spellings.setdefault(_composed(name), name)
+    if nested := [name for name in folders if not has_own_images(root / name) and len(subfolders(root / name)) > 1]:
+        folder = root / nested[0]
         notice(
-            f"{len(loose)} image(s) in {root} are in no class folder and are left out, such as {loose[0]}.",
+            f"{printable(str(folder))} is one class, with the images of {_some(subfolders(folder))}. "
+            "If those are the classes or the splits, point data.path at it.",
             every_rank=True,
         )
-    return _scan(root, {name: label for label, name in enumerate(classes)}, classes)
+    is_known = sorted(map(_composed, known)) == sorted(spellings)
+    classes = known if is_known else tuple(spellings.values())
+    return _scan(root, _labels(root, folders, classes), classes)
 
 
 def _scan_validation(root: Path, classes: tuple[str, ...]) -> ImageFiles:
-    labels = {name: label for label, name in enumerate(classes)}
-    present = [name for name in _subfolders(root) if _has_images(root, name)]
-    for name in present:
-        if name not in labels:
+    folders = _class_folders(root, f"Sort it into {root}/CLASS/, or move it away.")
+    return _scan(root, _labels(root, folders, classes), classes)
+
+
+def _class_folders(root: Path, cure: str) -> list[str]:
+    """The folders in `root` that hold images. Whatever else might have been meant for use is named."""
+    folders = folders_with_images(root)
+    empty = sorted(set(subfolders(root)) - set(folders))
+    if not folders:
+        endings = f" Files must end in {', '.join(EXTENSIONS)}." if empty else ""
+        raise UserError(f"{root} has no class folders with images. {cure}{endings}")
+    left_out = {
+        "folder(s) with no image that can be read": empty,
+        "image(s) in no class folder": sorted(entry.name for entry in entries(root) if _is_loose_image(entry)),
+        "dead link(s)": sorted(entry.name for entry in entries(root) if is_dead_link(entry)),
+    }
+    for what, names in left_out.items():
+        if names:
+            notice(f"{printable(str(root))} has {len(names):,} {what}, left out: {_some(names)}.", every_rank=True)
+    return folders
+
+
+def _is_loose_image(entry: os.DirEntry[str]) -> bool:
+    return holds_image(entry) and os.path.isfile(entry)
+
+
+def _labels(root: Path, folders: list[str], classes: tuple[str, ...]) -> dict[str, int]:
+    """Each folder's label, in the order of the labels."""
+    known = {_composed(name): label for label, name in enumerate(classes)}
+    for name in folders:
+        if _composed(name) not in known:
             raise UserError(
                 f"{root / name} is a class that the training set lacks. Rename or remove it. {suggest(name, classes)}"
             )
-    if not present:
-        raise UserError(f"{root} has no class folders with images. Sort it into {root}/CLASS/, or move it away.")
-    return _scan(root, {name: labels[name] for name in present}, classes)
+    labels = {name: known[_composed(name)] for name in folders}
+    return dict(sorted(labels.items(), key=lambda pair: pair[1]))
 
 
-def _hold_out(files: ImageFiles, seed: int) -> tuple[ImageFiles, ImageFiles | None]:
-    rng, held = np.random.default_rng(seed), np.zeros(len(files), dtype=bool)
-    for rows in np.split(np.arange(len(files)), np.flatnonzero(np.diff(files.labels)) + 1):
-        held[rng.permutation(rows)[: max(1, round(len(rows) * HOLD_OUT)) if len(rows) > 1 else 0]] = True
-    notice(
-        f"There is no validation folder, so {held.sum():,} of {len(files):,} images are held out: "
-        f"{HOLD_OUT:.0%} of each class, chosen by seed={seed}."
-    )
-    return files.select(~held), files.select(held) if held.any() else None
+def _composed(name: str) -> str:
+    """macOS writes é as two characters, and other systems as one."""
+    return unicodedata.normalize("NFC", name)
 
 
 def _scan(root: Path, labels: dict[str, int], classes: tuple[str, ...]) -> ImageFiles:
     chunks, lengths, rows = [], [np.zeros(0, np.int64)], [np.zeros(0, np.int64)]
+    left_out = LeftOut()
     for folder, label in labels.items():
-        for names in _walk(root, folder):
+        for names in walk(root, folder, left_out):
             encoded = list(map(os.fsencode, names))
             chunks.append(b"".join(encoded))
             lengths.append(np.fromiter(map(len, encoded), np.int64))
             rows.append(np.full(len(encoded), label))
-    spans = _spans(np.concatenate(lengths))
+    if any(chunks):  # With no image at all, the caller's error says more.
+        left_out.report()
+    spans = spans_of(np.concatenate(lengths))
     return ImageFiles(os.fsencode(root), b"".join(chunks), spans, np.concatenate(rows), classes)
 
 
-def _spans(lengths: np.ndarray) -> np.ndarray:
-    ends = lengths.cumsum()
-    return np.stack([ends - lengths, ends], 1)
-
-
-def _walk(root: Path, folder: str, above: tuple[Path, ...] = ()) -> Iterator[list[str]]:
-    """Yields each folder's images, relative to `root`. Links are followed, except back to a folder above."""
-    real = (root / folder).resolve()
-    if real in above or (real in (root, *root.parents) and folder):
-        return
-    prefix = f"{folder}/" if folder else ""
-    images, folders = [], []
-    for entry in _entries(root / folder):
-        # A link with an image's name is taken for one unseen: a stat for each would be most of the time.
-        if entry.name.lower().endswith(EXTENSIONS) and not entry.is_dir(follow_symlinks=False):
-            images.append(prefix + entry.name)
-        elif entry.is_dir():
-            folders.append(prefix + entry.name)
-    yield sorted(images)
-    for inner in sorted(folders):
-        yield from _walk(root, inner, (*above, real))
-
-
-def _has_images(root: Path, folder: str) -> bool:
-    return any(entry.name.lower().endswith(EXTENSIONS) for entry in _entries(root / folder)) or any(_walk(root, folder))
-
-
-def _entries(folder: Path) -> Iterator[os.DirEntry[str]]:
-    try:
-        with os.scandir(folder) as entries:
-            yield from (entry for entry in entries if not entry.name.startswith(".") and entry.name != "__MACOSX")
-    except OSError as error:
-        raise UserError(f"Can't list {folder}: {error.strerror}. Check its permissions.") from None
-
-
-def _subfolders(root: Path) -> list[str]:
-    return sorted(entry.name for entry in _entries(root) if entry.is_dir())
+def _some(names: list[str]) -> str:
+    return printable(", ".join(names[:MOST_NAMED])) + (", ..." if len(names) > MOST_NAMED else "")
 
 
 def _existing_folder(path: str | os.PathLike[str]) -> Path:

@@ -1,0 +1,36 @@
+"""A list of image files with their labels."""
+
+import os
+from dataclasses import dataclass
+
+import numpy as np
+
+
+@dataclass(frozen=True)
+class ImageFiles:
+    """Paths and labels in flat arrays. A list of strings would be copied page by page into every worker."""
+
+    root: bytes
+    names: bytes
+    spans: np.ndarray  # [N, 2]: each name's start and end
+    labels: np.ndarray
+    classes: tuple[str, ...] = ()
+
+    @classmethod
+    def of(cls, root: bytes, names: list[bytes], labels: np.ndarray) -> "ImageFiles":
+        return cls(root, b"".join(names), spans_of(np.fromiter(map(len, names), np.int64)), labels)
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def path(self, index: int) -> str:
+        start, end = self.spans[index]
+        return os.fsdecode(os.path.join(self.root, self.names[start:end]))
+
+    def select(self, rows: np.ndarray) -> "ImageFiles":
+        return ImageFiles(self.root, self.names, self.spans[rows], self.labels[rows], self.classes)
+
+
+def spans_of(lengths: np.ndarray) -> np.ndarray:
+    ends = lengths.cumsum()
+    return np.stack([ends - lengths, ends], 1)
