@@ -1,5 +1,6 @@
 """Any torchvision classifier on a folder of images."""
 
+import os
 from functools import cached_property, partial
 from typing import Any
 
@@ -9,25 +10,36 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
 from trainer import Recipe, UserError, notice, suggest
+from trainer.config.schema import Config
+from trainer.evaluation import ScoresNewData
 from trainer.images import CenterCrop, ImageFiles, ImageFolder, find_classes
+from trainer.images.hold_out import record_of
+from trainer.images.index import scan_for_scoring
+from trainer.recipe import redefines
 from trainer.recipes.augmentation import Augmentation, read_augmentation, training_transforms
 from trainer.recipes.demo_data import demo_photos
+from trainer.recipes.image_splits import HELD_OUT, describe_classes, is_held_out, splits_of_run
 from trainer.recipes.mixing import mix
-from trainer.recipes.pretrained import load_matching, read_weights
+from trainer.recipes.pretrained import UNSET, load_matching, preprocessing_of, published_origin, read_weights
+from trainer.recipes.stored_run import stored_run
 
 ONE_SIZE = ("vit_", "maxvit_")  # They take only the size that they were built for.
+LARGEST_SIDE = 16_384
 
 
-class ImageClassification(Augmentation, Recipe):
+class ImageClassification(Augmentation, ScoresNewData, Recipe):
     """data.path holds train/CLASS/ and val/CLASS/ folders, or only CLASS/ folders, of which 10% is held out."""
 
     arch: str = "resnet50"
     image_size: int = 224
-    val_resize: int | None = None  # the shorter side before the centre crop; that crop / 0.875 by default
+    val_resize: int | None = None  # the shorter side before the centre crop; crop / 0.875, or as the weights have it
     weights: str | None = None  # torchvision's name for them, such as DEFAULT, or a file
+    preprocess_as: str | None = None  # torchvision's name for the weights whose preprocessing applies, or "none"
     label_smoothing: float = 0.0
     mixup: float = 0.0  # the Beta distribution's alpha, such as 0.2
     cutmix: float = 0.0  # likewise, such as 1.0; with both set, each image gets one of them
+
+    _held_out_record: str | None = None
 
     def __init__(self) -> None:
         known = torchvision.models.list_models(torchvision.models)
@@ -35,6 +47,10 @@ class ImageClassification(Augmentation, Recipe):
             raise UserError(f"recipe.arch={self.arch} isn't a torchvision classifier. {suggest(self.arch, known)}")
         if self.image_size < 1 or not 0 <= self.label_smoothing <= 1:
             raise UserError("recipe.image_size must be positive, and recipe.label_smoothing between 0 and 1.")
+        if self.image_size > LARGEST_SIDE:
+            raise UserError(f"recipe.image_size={self.image_size} is too large. It must be at most {LARGEST_SIDE}.")
+        if self.weights == "":
+            notice("WARNING: recipe.weights is empty, so the model starts from random weights.")
         if min(self.mixup, self.cutmix) < 0:
             raise UserError("recipe.mixup and recipe.cutmix can't be negative. 0 turns them off.")
 
@@ -43,24 +59,88 @@ class ImageClassification(Augmentation, Recipe):
         length = {"train.batch_size": 64, "train.epochs": 60} if on_gpu else {"train.batch_size": 16, "train.epochs": 1}
         return length | {"train.validate_every": 20, "optim.lr": 0.005, "optim.schedule": "cosine", "data.cache": False}
 
+    @classmethod
+    def _implied_options(cls, config: Config, chosen: set[str]) -> dict[str, Any]:
+        """What pretrained weights imply for the options that the user hasn't `chosen`. It is stored with the config."""
+        arch, weights, origin = (config.recipe.get(name) for name in ("arch", "weights", "preprocess_as"))
+        if arch not in torchvision.models.list_models(torchvision.models):
+            return {}
+        if origin is None:
+            if stored := stored_run(config):  # A run goes on as it began, with or without its first weights.
+                origin = stored["config"]["recipe"].get("preprocess_as")
+            elif weights and isinstance(weights, str):
+                origin = published_origin(str(arch), weights)
+        implied: dict[str, Any] = {"preprocess_as": origin}
+        is_chosen = "recipe.image_size" in chosen or redefines(cls, ImageClassification, "image_size")
+        if not is_chosen and config.recipe["image_size"] == ImageClassification.image_size:
+            implied["image_size"] = preprocessing_of(str(arch), origin).crop_size
+        return implied
+
     @cached_property
     def files(self) -> tuple[ImageFiles, ImageFiles | None]:
         if self.config.data.path is None:
             notice(
                 "This is a DEMO on generated photos. To train for real add data.path=FOLDER, with a folder per class."
             )
-        return find_classes(self.config.data.path or demo_photos(), self.config.seed)
+        path = self.config.data.path or str(demo_photos())
+        checkpoint = self._run_checkpoint
+        if checkpoint is None:
+            train, val = find_classes(path, self.config.seed)
+        elif self._stored_run and self._stored_run.new_data and "classes" in checkpoint["metadata"]:
+            scored = scan_for_scoring(path, tuple(checkpoint["metadata"]["classes"]))
+            return scored, scored  # Nothing trains, so the first only tells the classes.
+        else:
+            train, val = splits_of_run(path, self.config.seed, checkpoint)
+            self._refuse_other_hold_out(train, val, checkpoint)
+        notice(describe_classes(train, val))
+        self._refuse_single_class(train)
+        if val and is_held_out(train, val):
+            stored = checkpoint["metadata"] if checkpoint else {}
+            self._held_out_record = stored.get(HELD_OUT) or record_of(val)
+        return train, val
+
+    @cached_property
+    def _run_checkpoint(self) -> dict[str, Any] | None:
+        """The one that is being evaluated or resumed."""
+        return self._stored_run.checkpoint if self._stored_run else stored_run(self.config)
+
+    def _refuse_other_hold_out(self, train: ImageFiles, val: ImageFiles | None, checkpoint: dict[str, Any]) -> None:
+        """Without a record of the held-out images, only the training set's size can show that they changed."""
+        is_by_seed = is_held_out(train, val) and HELD_OUT not in checkpoint["metadata"]
+        kind = type(self)
+        trains_on_all = kind.files is ImageClassification.files and kind.dataset is ImageClassification.dataset
+        if is_by_seed and trains_on_all and len(train) != checkpoint["samples"]:
+            raise UserError(
+                f"The training set had {checkpoint['samples']:,} images and now has {len(train):,}, so the held-out "
+                "ones would include some that the run trained on. Restore data.path, or use a new run.dir. "
+                "To evaluate, give a folder of other images as data.path."
+            )
+
+    def _refuse_single_class(self, train: ImageFiles) -> None:
+        if len(train.classes) > 1:
+            return
+        problem = (
+            f"There is only one class, {os.path.join(os.fsdecode(train.root), train.classes[0])}, so every answer "
+            "would be right. If the classes are inside it, point data.path at it. Else add a folder for each class."
+        )
+        if type(self).loss is ImageClassification.loss:
+            raise UserError(problem)
+        notice(f"WARNING: {problem}")  # A loss of the user's own may need no labels.
 
     def dataset(self, split: str) -> ImageFolder | None:
         train, val = self.files
         options = read_augmentation(self)
+        expected = preprocessing_of(self.arch, self.preprocess_as)
         if split == "train":
             crop, *transforms = training_transforms(options, self.image_size)
-            return ImageFolder(train, [crop, *transforms] if transforms else crop)
+            return ImageFolder(train, [crop, *transforms] if transforms else crop, expected.mean, expected.std)
         size = self.image_size if options.val_crop_size is None else options.val_crop_size
-        if size < 1 or (size != self.image_size and self.arch.startswith(ONE_SIZE)):
+        if not 1 <= size <= LARGEST_SIDE or (size != self.image_size and self.arch.startswith(ONE_SIZE)):
             raise UserError(f"{self.arch} can't take recipe.val_crop_size={size}. Leave it out.")
-        return ImageFolder(val, CenterCrop(size, self.val_resize or round(size / 0.875))) if val else None
+        resize = self.val_resize or round(size * expected.resize_size / expected.crop_size)
+        if self.val_resize and not 0 < self.val_resize <= LARGEST_SIDE:
+            raise UserError(f"recipe.val_resize={self.val_resize} is out of range. It takes 1 to {LARGEST_SIDE}.")
+        return ImageFolder(val, CenterCrop(size, resize), expected.mean, expected.std) if val else None
 
     def model(self) -> nn.Module:
         options: dict[str, Any] = {"num_classes": len(self.files[0].classes)}
@@ -68,6 +148,7 @@ class ImageClassification(Augmentation, Recipe):
             options["image_size"] = self.image_size
         if self.arch in ("googlenet", "inception_v3"):
             options |= {"aux_logits": False, "init_weights": True}
+            options["transform_input"] = self.preprocess_as not in UNSET  # Their weights come from TensorFlow.
         try:
             model: nn.Module = torchvision.models.get_model(self.arch, **options)
             if self.image_size != ImageClassification.image_size:  # Every architecture takes the default.
@@ -102,4 +183,7 @@ class ImageClassification(Augmentation, Recipe):
         return metrics
 
     def metadata(self) -> dict[str, Any]:
-        return {"classes": self.files[0].classes}
+        metadata: dict[str, Any] = {"classes": self.files[0].classes}
+        if self._held_out_record:
+            metadata[HELD_OUT] = self._held_out_record
+        return metadata

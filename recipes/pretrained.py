@@ -4,15 +4,48 @@ import argparse
 import pickle
 import re
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 import torchvision
 from torch import Tensor, nn
 
 from trainer import UserError, notice
+from trainer.recipes.stored_run import read_settings
 
 _WRAPPERS = re.compile(r"^((module|_orig_mod|model)\.)+")  # DDP's, torch.compile's, and a LightningModule's usual one
 _SUFFIXES = (".safetensors", ".pt", ".pth", ".bin", ".ckpt")
+UNSET = (None, "none")  # of recipe.preprocess_as
+
+
+class Preprocessing(NamedTuple):
+    """What a classifier expects of its input. The defaults are those of most ImageNet weights."""
+
+    crop_size: int = 224
+    resize_size: int = 256
+    mean: tuple[float, float, float] = (0.485, 0.456, 0.406)
+    std: tuple[float, float, float] = (0.229, 0.224, 0.225)
+
+
+def preprocessing_of(arch: str, name: str | None) -> Preprocessing:
+    """`name` is torchvision's for the weights, such as IMAGENET1K_V1."""
+    if name in UNSET:
+        return Preprocessing()
+    published = torchvision.models.get_model_weights(arch).__members__
+    if name not in published:
+        raise UserError(f"recipe.preprocess_as={name} isn't valid for {arch}. It takes: {', '.join(published)}, none.")
+    own = published[name].transforms()
+    return Preprocessing(own.crop_size[0], own.resize_size[0], tuple(own.mean), tuple(own.std))
+
+
+def published_origin(arch: str, source: str) -> str | None:
+    """torchvision's name for the weights that `source` names, is a download of, or was fine-tuned from by us."""
+    path = Path(source).expanduser()
+    for name, weights in torchvision.models.get_model_weights(arch).__members__.items():
+        if source == name or path.name == Path(weights.url).name:
+            return weights.name  # DEFAULT may stand for other weights in another torchvision.
+    stored = read_settings(path)
+    return stored["config"]["recipe"].get("preprocess_as") if stored else None
 
 
 def read_weights(arch: str, source: str) -> dict[str, Tensor]:

@@ -13,6 +13,8 @@ from torchvision.models import get_model, get_model_weights
 from tests.pictures import class_tree
 from tests.running import command, train
 from trainer import UserError, messages
+from trainer.config.compose import as_dict, load
+from trainer.images import CenterCrop
 from trainer.recipes.pretrained import load_matching, read_weights
 
 SMALL = "recipe=resnet18 recipe.image_size=32 train.batch_size=8 data.path=photos"
@@ -113,3 +115,56 @@ def test_what_holds_no_weights_is_refused_with_its_cause(name, write, cause):
     write(name)
     with pytest.raises(UserError, match=f"recipe.weights={name}.*{cause}"):
         read_weights("resnet18", name)
+
+
+def recipe_for(overrides, file=None):
+    config, kind = load([*overrides.split(), "recipe=resnet18", "data.path=photos"], file)
+    return kind.from_config(config)
+
+
+def store(recipe, path, without=()):
+    """A checkpoint's settings, with no weights."""
+    config = as_dict(recipe.config)
+    for option in without:
+        del config["recipe"][option]
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    checkpoint = {"config": config, "metadata": recipe.metadata(), "samples": len(recipe.files[0])}
+    torch.save(checkpoint, path)
+    return checkpoint
+
+
+@pytest.mark.parametrize(
+    ("overrides", "crop", "red_mean"),
+    [
+        ("recipe.arch=efficientnet_v2_l recipe.weights=DEFAULT", CenterCrop(480, 480), 0.5),
+        ("recipe.arch=efficientnet_v2_l recipe.weights=DEFAULT recipe.image_size=224", CenterCrop(224, 224), 0.5),
+        ("recipe.arch=efficientnet_v2_l recipe.weights=efficientnet_v2_l-59c71312.pth", CenterCrop(480, 480), 0.5),
+        ("recipe.arch=efficientnet_v2_l recipe.weights=DEFAULT recipe.preprocess_as=none", CenterCrop(224, 256), 0.485),
+        ("recipe.arch=inception_v3 recipe.weights=x.pt recipe.preprocess_as=DEFAULT", CenterCrop(299, 342), 0.485),
+        ("recipe.arch=resnet50 recipe.weights=IMAGENET1K_V2", CenterCrop(224, 232), 0.485),
+    ],
+)
+def test_published_weights_bring_their_preprocessing(overrides, crop, red_mean):
+    class_tree("photos")
+    recipe = recipe_for(overrides)
+    training, validation = recipe.dataset("train"), recipe.dataset("val")
+    assert (training.crop.size, validation.crop) == (crop.size, crop)
+    assert training.mean[0] == validation.mean[0] == red_mean
+
+
+def test_a_run_keeps_the_preprocessing_that_it_began_with():
+    class_tree("photos")
+    inception = "recipe.arch=inception_v3"
+    stored = store(recipe_for(f"{inception} recipe.weights=DEFAULT"), "run/checkpoints/last.pt")
+    resumed = recipe_for(f"{inception} run.dir=run")
+    evaluated = recipe_for("recipe.weights=null", stored["config"])
+    fine_tuned = recipe_for(f"{inception} recipe.weights=run/checkpoints/last.pt")
+    for recipe in (resumed, evaluated, fine_tuned):
+        assert (recipe.preprocess_as, recipe.image_size) == ("IMAGENET1K_V1", 299)
+    with torch.device("meta"):
+        assert resumed.model().transform_input and not recipe_for(inception).model().transform_input
+
+    without = recipe_for(f"{inception} recipe.weights=DEFAULT recipe.preprocess_as=none")
+    stored = store(without, "old/checkpoints/last.pt", without=["preprocess_as"])
+    for recipe in (recipe_for(f"{inception} recipe.weights=DEFAULT run.dir=old"), recipe_for("", stored["config"])):
+        assert (recipe.preprocess_as, recipe.image_size) == (None, 224)

@@ -67,6 +67,9 @@ def load(
         raise UserError(f"trial.what_if={config.trial.what_if} would spoil a real run. Add trial.seconds=4.")
     added = {key.lstrip("+").removeprefix("recipe.") for key in given if key.startswith("+")}
     config = dataclasses.replace(config, recipe=_checked_options(config.recipe, options, added) | {"name": name})
+    # A checkpoint's config is complete: nothing may be implied that its run wasn't trained with.
+    if hasattr(recipe, "_implied_options") and not isinstance(file, dict):
+        config = dataclasses.replace(config, recipe=config.recipe | recipe._implied_options(config, chosen))
     return _settle_alternatives(config, chosen), recipe
 
 

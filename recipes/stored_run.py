@@ -1,0 +1,26 @@
+"""A look at a checkpoint before the trainer opens it, for what a recipe must keep from the start of its run."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from trainer.config.schema import Config
+
+
+def stored_run(config: Config) -> dict[str, Any] | None:
+    """The "config", "metadata" and "samples" of the run in `run.dir`, if this node has a checkpoint of it."""
+    if not config.run.dir:
+        return None
+    folder = Path(config.run.dir).expanduser() / "checkpoints"
+    candidates = [folder / "last.pt", *sorted(folder.glob("step-*.pt"), reverse=True), folder / "best.pt"]
+    return next(filter(None, map(read_settings, candidates)), None)
+
+
+def read_settings(path: Path) -> dict[str, Any] | None:
+    """A checkpoint's "config", "metadata" and "samples". Its tensors aren't read."""
+    try:
+        checkpoint = torch.load(path, "cpu", weights_only=True, mmap=True)
+        return {key: checkpoint[key] for key in ("config", "metadata", "samples")}
+    except Exception:  # Whatever loads the file in full says what is wrong with it.
+        return None
