@@ -16,4 +16,5 @@ case $1 in doctor | evaluate) restarts=0 ;; esac
 source "$(dirname "$0")/setup.sh"
 # Numbered nodes keep rank 0, and so the run folder, on the first one.
 exec torchrun --nnodes="$nodes" --node-rank="$node" --master-addr="$host" --master-port="$port" \
-  --nproc-per-node="$(processes_per_node)" --max-restarts="$restarts" -m trainer "$@"
+  --nproc-per-node="$(processes_per_node)" --max-restarts="$restarts" \
+  --signals-to-handle="$(torchrun_signals)" -m trainer "$@"

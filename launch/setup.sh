@@ -16,6 +16,12 @@ if [ -z "${OWN_ENVIRONMENT:-}" ]; then
   export PATH="$root/.venv/bin:$PATH"
 fi
 
+# torchrun undoes nohup, unless it is told to leave SIGHUP alone.
+torchrun_signals() {
+  python -I -S -c 'import signal
+print("SIGTERM,SIGINT,SIGQUIT" + ("" if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else ",SIGHUP"))'
+}
+
 # Prints PROCESSES, or else one for each GPU, or else 1.
 processes_per_node() {
   echo "${PROCESSES:-$(python -c 'import torch; print(torch.cuda.device_count() if torch.cuda.is_available() else 1)')}"

@@ -10,4 +10,5 @@ case " $* " in *" strategy=dp "* | *" strategy=single "* | *" devices="*) proces
 if [ "$processes" = 1 ] && [ "${RESTARTS:-0}" = 0 ]; then
   exec python -m trainer "$@"
 fi
-exec torchrun --standalone --max-restarts="${RESTARTS:-0}" --nproc-per-node="$processes" -m trainer "$@"
+exec torchrun --standalone --max-restarts="${RESTARTS:-0}" --nproc-per-node="$processes" \
+  --signals-to-handle="$(torchrun_signals)" -m trainer "$@"

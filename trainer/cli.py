@@ -13,6 +13,7 @@ from trainer.arguments import Parser
 from trainer.commands import with_config
 from trainer.config import compose
 from trainer.config.usage import help_text
+from trainer.console import surviving_lost_output
 from trainer.hardware.launch import read_launch
 from trainer.messages import UserError, suggest
 from trainer.training.run import train
@@ -42,9 +43,10 @@ def main(arguments: Sequence[str]) -> int:
     except KeyboardInterrupt:
         return 130
     except Exception as error:
-        code = failures.report(error)
-        if read_launch().world_size > 1:
+        with surviving_lost_output():
+            code = failures.report(error)
             sys.stdout.flush()
+        if read_launch().world_size > 1:
             os._exit(code)  # Tearing down a process group can wait for ranks that will never come.
         return code
 
@@ -76,4 +78,5 @@ def _train_command(arguments: Sequence[str]) -> int:
         if first:
             print(compose.to_yaml(config), end="")
         return 0
-    return train(config, recipe, with_config(given.config, given.overrides))
+    with surviving_lost_output():
+        return train(config, recipe, with_config(given.config, given.overrides))

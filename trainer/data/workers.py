@@ -19,7 +19,7 @@ from trainer.data.batches import is_dense, map_tensors
 from trainer.data.isolation import reopen_files
 from trainer.data.order import Ticket
 from trainer.hardware.cpu import limit_threads
-from trainer.hardware.process import die_with_parent
+from trainer.hardware.process import die_with_parent, stop_signals
 from trainer.messages import UserError
 
 MOST_COPIED_BYTES = 32 << 10
@@ -147,7 +147,7 @@ def _pickle(tensor: torch.Tensor) -> Any:
 def _prepare_worker(_: int) -> None:
     # The rank needs its workers until it has saved. torchrun signals a whole process group, and Slurm every process.
     os.setpgid(0, 0)
-    for number in (signal.SIGINT, signal.SIGTERM):
+    for number in stop_signals():
         signal.signal(number, lambda *_: None)  # SIG_IGN would be inherited by programs that the data set starts.
     die_with_parent()
     limit_threads(1)

@@ -15,6 +15,14 @@ def die_with_parent() -> None:
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
+def stop_signals() -> list[signal.Signals]:
+    """The signals on which a run saves and stops. SIGHUP is left out where it is ignored, as under nohup."""
+    numbers = [signal.SIGTERM, signal.SIGINT]
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
+        numbers.append(signal.SIGHUP)
+    return numbers
+
+
 def keep_freed_memory() -> None:
     """glibc hands each large tensor back to the kernel, and training on a CPU then spends its time in page faults."""
     if platform.libc_ver()[0] == "glibc":

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from time import perf_counter
 from typing import NamedTuple
 
+from trainer.hardware.process import stop_signals
 from trainer.training.group import Group
 
 MEETING_SECONDS = 0.5
@@ -20,7 +21,7 @@ class StopRequest:
 
 @contextmanager
 def catching_signals() -> Iterator[StopRequest]:
-    """SIGTERM and Ctrl-C only set a flag. A second Ctrl-C interrupts at once."""
+    """SIGTERM, SIGHUP and Ctrl-C only set a flag. A second Ctrl-C interrupts at once."""
     request = StopRequest()
 
     def handle(number: int, _: object) -> None:
@@ -28,7 +29,7 @@ def catching_signals() -> Iterator[StopRequest]:
             raise KeyboardInterrupt
         request.signal = number
 
-    previous = {number: signal.signal(number, handle) for number in (signal.SIGTERM, signal.SIGINT)}
+    previous = {number: signal.signal(number, handle) for number in stop_signals()}
     try:
         yield request
     finally:
