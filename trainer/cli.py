@@ -79,4 +79,4 @@ def _train_command(arguments: Sequence[str]) -> int:
             print(compose.to_yaml(config), end="")
         return 0
     with surviving_lost_output():
-        return train(config, recipe, with_config(given.config, given.overrides))
+        return train(config, recipe, with_config(given.config, given.overrides), given.config)

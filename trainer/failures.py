@@ -11,6 +11,7 @@ from pathlib import Path
 import psutil
 import torch
 
+from trainer.files import NO_ROOM
 from trainer.hardware.launch import attempt_folder, read_launch
 from trainer.messages import UserError
 
@@ -21,6 +22,9 @@ DEAD_WORKER = (
 OUT_OF_MEMORY = (
     "Memory ran out. Set train.accumulate to a larger number, which splits each step and keeps the global batch, "
     "or set data.cache=false. Another process may also be holding memory."
+)
+FULL_DISK = (
+    "A disk is full, or a quota is used up. Free some space, or point run.dir and the variable TMPDIR to another disk."
 )
 CURES = {
     r"DefaultCPUAllocator: |CUDA error: out of memory|CUBLAS_STATUS_ALLOC_FAILED": OUT_OF_MEMORY,
@@ -39,6 +43,7 @@ CURES = {
         "Lazy layers have no shape yet. In the recipe's model(), call the model once on a sample before returning it."
     ),
     r"view size is not compatible": "Replace .view() with .reshape() in the model, or set speed.channels_last=false.",
+    r"No usable temporary directory": FULL_DISK,
 }
 LOST_PEER = r"Connection (closed|reset) by peer|Broken pipe|remote process exited|Read error|Failed to (recv|send)"
 
@@ -109,4 +114,5 @@ def _cure(error: BaseException) -> str | None:
     ):
         return DEAD_WORKER  # The worker died while it handed a batch over.
     text = str(error) if isinstance(error, RuntimeError | OSError | ValueError) else ""
-    return next((cure for pattern, cure in CURES.items() if re.search(pattern, text)), None)
+    general = FULL_DISK if isinstance(error, OSError) and error.errno in NO_ROOM else None
+    return next((cure for pattern, cure in CURES.items() if re.search(pattern, text)), general)

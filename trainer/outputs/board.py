@@ -7,17 +7,14 @@ from typing import Any
 
 import numpy as np
 import torch
-from tensorboard.backend.event_processing.event_file_loader import RawEventFileLoader
-from tensorboard.compat.proto.event_pb2 import Event
-from tensorboard.summary.writer.record_writer import RecordWriter
-from torch.utils.tensorboard import SummaryWriter
-from torch.utils.tensorboard.summary import hparams
+from torch.utils.tensorboard.summary import custom_scalars, hparams, image, scalar, text
 
 from trainer.config.typed import spell
 from trainer.diagnose.finding import Finding, mean_share
 from trainer.measure.efficiency import joules_per_sample, mfu, tflops
 from trainer.measure.records import GROUPS, RunRecord, Tally, Window, throughput
 from trainer.outputs.columns import DETAILS, LIVE, device_rows
+from trainer.outputs.events import EventFile, forget_after
 from trainer.outputs.ledger_picture import draw_ledger
 from trainer.outputs.markdown import findings_markdown
 
@@ -39,19 +36,24 @@ COMPARED_SETTINGS = (
 class Board:
     def __init__(self, folder: Path, run: RunRecord) -> None:
         self._folder, self._run = folder, run
-        self._writers: dict[str, SummaryWriter] = {}
-        if run.facts.config:  # A user's own loop may share the folder with their own events.
-            _forget_after(folder, run.facts.first_step)
-        self._main = self._writer("")
-        self._main.add_custom_scalars(_dashboard())
+        self._files: dict[str, EventFile] = {}
+        self._resumable = bool(run.facts.config)  # A user's own loop isn't, so its events are never cut.
+        if self._resumable:
+            forget_after(folder, run.facts.first_step, resumed=run.facts.first_step > 0)
+        self._main = self._file("")
+        self._main.add(custom_scalars(_dashboard()))
+        self._flush()
 
     def windows(self, windows: list[Window], values: dict[str, float]) -> None:
         step = windows[0].last_step
         for name, value in values.items():
-            self._main.add_scalar(f"train/{name}", value, step)
-        if windows[0].warmup:
-            return  # A compile's minute would flatten every chart.
-        self._main.add_scalar("train/samples_per_second", throughput([window.tally for window in windows]), step)
+            self._main.add(scalar(f"train/{name}", value), step)
+        if not windows[0].warmup:  # A compile's minute would flatten every chart.
+            self._add_speed(windows, step)
+        self._flush()
+
+    def _add_speed(self, windows: list[Window], step: int) -> None:
+        self._main.add(scalar("train/samples_per_second", throughput([window.tally for window in windows])), step)
         facts, tally = self._run.ranks[0].facts, windows[0].tally
         derived = {
             "tflops": tflops(facts, tally),
@@ -60,25 +62,28 @@ class Board:
         }
         for name, figure in derived.items():
             if figure:
-                self._main.add_scalar(f"efficiency/{name}", figure, step)
+                self._main.add(scalar(f"efficiency/{name}", figure), step)
         rows = [row for window in windows for row in device_rows(window.rank, window.tally)]
         for name, tag, value in _lines(rows):
-            self._writer(name).add_scalar(tag, value, step)
+            self._file(name).add(scalar(tag, value), step)
 
     def metrics(self, step: int, metrics: dict[str, float]) -> None:
         for name, value in metrics.items():
-            self._main.add_scalar(f"val/{name}", value, step)
+            self._main.add(scalar(f"val/{name}", value), step)
+        self._flush()
 
     def pictures(self, step: int, pictures: dict[str, torch.Tensor]) -> None:
         from torchvision.utils import make_grid
 
         for name, images in pictures.items():
             grid = make_grid(images.cpu().float().clamp(0, 1), nrow=math.ceil(math.sqrt(len(images))))
-            self._main.add_image(name, grid, step)
+            self._main.add(image(name, grid), step)
+        self._flush()
 
     def diagnosis(self, findings: list[Finding]) -> None:
-        self._main.add_text("findings", findings_markdown(self._run, findings), self._run.step)
-        self._main.add_image("time_by_rank", np.array(draw_ledger(self._run)), self._run.step, dataformats="HWC")
+        self._main.add(text("findings", findings_markdown(self._run, findings)), self._run.step)
+        self._main.add(image("time_by_rank", np.array(draw_ledger(self._run)), dataformats="HWC"), self._run.step)
+        self._flush()
 
     def close(self, findings: list[Finding]) -> None:
         run = self._run
@@ -91,16 +96,19 @@ class Board:
         results["summary/samples_per_second"] = run.samples_per_second or 0.0
         listed = results | {f"val/{name}": value for name, value in run.metrics.items()}
         for summary in hparams(described | {"strategy": run.facts.strategy, "world_size": len(run.ranks)}, listed):
-            self._main._get_file_writer().add_summary(summary)
+            self._main.add(summary)
         for tag, value in results.items() if run.samples_per_second else ():
-            self._main.add_scalar(tag, value, run.step)
-        for writer in self._writers.values():
-            writer.close()
+            self._main.add(scalar(tag, value), run.step)
+        self._flush()
 
-    def _writer(self, name: str) -> SummaryWriter:
-        if name not in self._writers:
-            self._writers[name] = SummaryWriter(str(self._folder / name), max_queue=1000, flush_secs=5)
-        return self._writers[name]
+    def _file(self, sub_run: str) -> EventFile:
+        if sub_run not in self._files:
+            self._files[sub_run] = EventFile(self._folder, sub_run, listed=self._resumable)
+        return self._files[sub_run]
+
+    def _flush(self) -> None:
+        for file in self._files.values():
+            file.flush()
 
 
 def _lines(rows: list[tuple[str, Tally]]) -> list[tuple[str, str, float]]:
@@ -131,17 +139,3 @@ def _dashboard() -> dict[str, Any]:
         "GPU by rank": charts("gpu/"),
         "CPU by rank": charts("cpu/"),
     }
-
-
-def _forget_after(folder: Path, step: int) -> None:
-    """Cut from earlier event files the steps that this run repeats. `purge_step` doesn't reliably hide them."""
-    for path in [*folder.glob("events.out.tfevents.*"), *folder.glob("rank*/events.out.tfevents.*")]:
-        records = list(RawEventFileLoader(str(path)).Load())
-        kept = [record for record in records if Event.FromString(record).step <= step]
-        if len(kept) < len(records):
-            # Not `replacing`: TensorBoard would take a partial file with "tfevents" in its name for a real one.
-            with (partial := path.with_name("events.partial")).open("wb") as file:
-                writer = RecordWriter(file)
-                for record in kept:
-                    writer.write(record)
-            partial.replace(path)

@@ -1,10 +1,15 @@
 """Creating a run folder."""
 
+import os
+import tempfile
 import time
 from itertools import count
 from pathlib import Path
 
+from trainer.files import NO_ROOM
 from trainer.messages import UserError
+
+PROBE_BYTES = 16 << 10
 
 
 def new_run_folder(name: str) -> Path:
@@ -18,6 +23,8 @@ def new_run_folder(name: str) -> Path:
                 folder.mkdir()
             except FileExistsError:
                 continue
+            except OSError as error:
+                raise _cant_create(folder, error) from None
             return folder
     raise AssertionError
 
@@ -35,7 +42,24 @@ def make_folder(path: str | Path) -> Path:
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
-        raise UserError(
-            f"Can't create {folder}: {error.strerror}. Set run.dir to a folder that you can write to."
-        ) from None
+        raise _cant_create(folder, error) from None
     return folder
+
+
+def require_room(folder: Path) -> None:
+    """Refuse to start a run that could save nothing."""
+    try:
+        with tempfile.TemporaryFile(dir=folder) as probe:
+            probe.write(os.urandom(PROBE_BYTES))  # Zeros would take no room on a disk that compresses.
+    except OSError as error:
+        raise UserError(f"Can't write in {folder}: {error.strerror}. {write_cure(error)}") from None
+
+
+def write_cure(error: OSError) -> str:
+    if error.errno in NO_ROOM:
+        return "Free some space, or set run.dir to a folder on another disk."
+    return "Set run.dir to a folder that you can write to."
+
+
+def _cant_create(folder: Path, error: OSError) -> UserError:
+    return UserError(f"Can't create {folder}: {error.strerror}. {write_cure(error)}")

@@ -13,6 +13,7 @@ from trainer.measure.records import RunRecord, Window
 from trainer.outputs import html
 from trainer.outputs.board import Board
 from trainer.outputs.folder import make_folder
+from trainer.outputs.ownership import set_aside_foreign_reports
 from trainer.outputs.stored import write_records
 from trainer.outputs.summary import summarize
 from trainer.outputs.terminal import Terminal
@@ -24,6 +25,7 @@ STORE_SECONDS = (1.0, 30.0)  # between rewrites of the records: at first, and at
 class Publisher:
     def __init__(self, folder: Path, run: RunRecord) -> None:
         self.folder, self._run = make_folder(folder), run
+        set_aside_foreign_reports(self.folder)
         self._terminal, self._board = Terminal(folder, run), Board(folder, run)
         self._born = self._store_at = time.monotonic()
         self._told: set[tuple[str, int | None]] = set()
@@ -64,6 +66,7 @@ class Publisher:
 
     def _store(self) -> None:
         self._run.notices = list(messages.notices)
+        self.folder.mkdir(parents=True, exist_ok=True)  # It may have been moved away.
         write_records(self.folder, self._run)
 
 

@@ -10,6 +10,7 @@ from torch.utils.tensorboard import SummaryWriter
 from trainer.files import write_json, write_text
 from trainer.outputs import html, markdown, terminal
 from trainer.outputs.columns import rate_text
+from trainer.outputs.events import tags_in
 from trainer.outputs.scaling_picture import measured_charts, projected_chart
 from trainer.outputs.scaling_tables import measured_tables, projection_tables, remarks, series
 from trainer.outputs.stored import opening
@@ -94,7 +95,9 @@ def _bars(curve: Curve) -> list[str]:
 def _write_board(folder: Path, curve: Curve) -> None:
     """A sub-run per line, with the device count as the step."""
     for old in folder.glob("*/events.out.tfevents.*"):
-        old.unlink()
+        tags = tags_in(old)
+        if tags and all(tag.startswith(("scaling/", "scaling_projected/")) for tag in tags):  # Others are the user's.
+            old.unlink()
     first = curve.points[0]
     lines = {("scaling", "ideal"): [(n, first.ideal(n), 1.0) for n in sorted({p.world_size for p in curve.points})]}
     for name, points in series(curve).items():

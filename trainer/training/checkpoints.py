@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import re
 import shutil
 import zipfile
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -16,6 +17,8 @@ from trainer.data.batches import is_dense, map_leaves, map_tensors, tensors
 from trainer.files import PARTIAL_SUFFIX, replacing
 from trainer.messages import UserError, notice
 from trainer.training.state import FORMAT
+
+_EARLIER_NAME = r"step-\d{9,}\.pt"  # A copy such as step-000000020-KEEP.pt is the user's.
 
 
 class CheckpointWriter:
@@ -119,12 +122,13 @@ def load_checkpoint(path: Path) -> dict[str, Any]:
 
 def remove_partial_files(folder: Path) -> None:
     for path in folder.glob(f".*{PARTIAL_SUFFIX}"):
-        with suppress(OSError):
-            path.unlink()
+        if re.fullmatch(rf"\.\d+\.(last\.pt|best\.pt|{_EARLIER_NAME})", path.stem):
+            with suppress(OSError):
+                path.unlink()
 
 
 def _earlier(folder: Path) -> list[Path]:
-    return sorted(folder.glob("step-*.pt"), reverse=True)
+    return sorted((path for path in folder.glob("step-*.pt") if re.fullmatch(_EARLIER_NAME, path.name)), reverse=True)
 
 
 def _storable(value: Any) -> Any:

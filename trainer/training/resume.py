@@ -10,7 +10,7 @@ from typing import Any
 
 from trainer.config.schema import Config
 from trainer.config.typed import flatten, spell
-from trainer.files import replacing
+from trainer.files import replacing, write_text
 from trainer.hardware.cpu import read_text
 from trainer.hardware.launch import attempt_folder, read_launch
 from trainer.messages import UserError, notice
@@ -35,7 +35,7 @@ def open_folder(config: Config, group: Group, stack: ExitStack) -> tuple[Path, d
     folder, first_listing = group.broadcast((folder, folder and _listing(folder)))
     assert folder
     if memo:
-        memo.write_text(str(folder))
+        write_text(memo, str(folder))
 
     # torchrun may number the nodes differently at each start, so any of them may hold the newest.
     looks = group.rank == 0 or (is_first and _listing(folder) != first_listing)

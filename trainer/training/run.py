@@ -3,7 +3,7 @@
 import dataclasses
 import os
 from collections.abc import Sequence
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +20,8 @@ from trainer.measure.records import RunFacts
 from trainer.messages import notice
 from trainer.monitor import Monitor
 from trainer.optim import LearningRates
+from trainer.outputs.folder import require_room
+from trainer.outputs.ownership import place_for_config
 from trainer.recipe import Recipe
 from trainer.training import resume
 from trainer.training.checkpoints import CheckpointWriter, remove_partial_files
@@ -40,7 +42,9 @@ from trainer.training.validation import Validation
 from trainer.training.weighting import Weighting
 
 
-def train(config: Config, recipe_class: type[Recipe], overrides: Sequence[str] = ()) -> int:
+def train(
+    config: Config, recipe_class: type[Recipe], overrides: Sequence[str] = (), config_file: Path | None = None
+) -> int:
     """Run to the end or to a signal. Returns the process's exit code."""
     # Streams share 8 hardware queues by default, and nvJPEG uses 7 at once. Any more, and it waits for the step.
     os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
@@ -60,9 +64,13 @@ def train(config: Config, recipe_class: type[Recipe], overrides: Sequence[str] =
             applied = f", now with {', '.join(changes)}" if changes else ""
             notice(f"Resuming from {checkpoint['file']} at step {checkpoint['step']}{applied}.")
 
+        if job.group.rank == 0:
+            require_room(folder)
         stack.callback(stop_compile_workers)
         loop = _assemble(job, folder, checkpoint, overrides, stack)
         del checkpoint
+        if job.group.rank == 0:
+            _store_config(config, folder, config_file)
         signal = loop.run()
         loop.monitor.close("stopped" if signal else "finished")
         if signal and not job.plan.limits.by_clock:
@@ -105,8 +113,6 @@ def _assemble(
         state.restore(checkpoint)
     writer = None
     if group.rank == 0:
-        with suppress(OSError):  # A full disk is reported at the first checkpoint.
-            write_text(folder / "config.yaml", to_yaml(config))
         remove_partial_files(folder / "checkpoints")
         last_step = progress.step if checkpoint and checkpoint["file"] == "last.pt" else None
         if not plan.limits.by_clock:
@@ -131,6 +137,13 @@ def _assemble(
         consensus=Consensus(group, monitor.timeline.mark),
         stop=stop,
     )
+
+
+def _store_config(config: Config, folder: Path, source: Path | None) -> None:
+    path = place_for_config(folder, source)
+    write_text(path, to_yaml(config))
+    if path.name != "config.yaml":
+        notice(f"{folder / 'config.yaml'} is left as it is, and the resolved config is in {path.name}.")
 
 
 def _build_step(job: Job, monitor: Monitor) -> Step:
