@@ -1,22 +1,29 @@
 """The training loop."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from functools import partial
 from time import monotonic
 
 import torch
 
-from trainer.data.batches import Batch
-from trainer.messages import UserError
+from trainer.data.batches import Batch, is_dense
+from trainer.messages import UserError, notice
 from trainer.monitor import Monitor
 from trainer.optim import LearningRates, lr_factor
 from trainer.plan.whole import Plan
 from trainer.recipe import Recipe, overrides
 from trainer.training.checkpoints import CheckpointWriter
 from trainer.training.consensus import Consensus, StopRequest, Wishes
+from trainer.training.early_validation import EarlyValidation
 from trainer.training.group import Group
+from trainer.training.lookahead import Lookahead
 from trainer.training.objective import autocast
+from trainer.training.rescue import Rescue
+from trainer.training.run_folder import RunFolder
+from trainer.training.skipped_steps import SkippedSteps
 from trainer.training.speedups import Speedups
 from trainer.training.state import TrainingState
 from trainer.training.validation import Validation, evaluating
@@ -35,7 +42,12 @@ class Loop:
     cache_filling: Iterable[None]
     feed: Iterable[Batch]
     validation: Validation | None
+    validation_feed: Lookahead | None
+    early_validation: EarlyValidation | None
+    run_folder: RunFolder | None  # rank 0's
     writer: CheckpointWriter | None  # rank 0's
+    rescue: Rescue | None
+    skipped: list[SkippedSteps]  # rank 0's, one for each update under fp16
     monitor: Monitor
     group: Group
     consensus: Consensus
@@ -48,12 +60,16 @@ class Loop:
         progress, limits = self.state.progress, self.plan.limits
         if not self._fill_cache():
             return self._wind_up()
+        if self.early_validation:
+            self.early_validation.before_training()
         while self._train_epoch():
             last = self._out_of_steps() or progress.epoch + 1 >= (limits.epochs or math.inf)
             due = limits.validate_every and (last or (progress.epoch + 1) % limits.validate_every == 0)
-            if due and not self._validate():
-                break
-            self._draw(last)
+            # Metrics may swap in other weights, such as an average, and fail before they swap back.
+            with self._saving_on_error(_weight_norms(self.state.model) if due and self.validation else None):
+                if due and not self._validate():
+                    break
+                self._draw(last)
             if last:
                 progress.finished = True
                 break
@@ -70,15 +86,20 @@ class Loop:
         config, batching, progress = self.recipe.config, self.plan.batching, self.state.progress
         if self._out_of_steps():
             return True
-        for batch in self.monitor.watch(self.feed, _samples):
+        for batch in self._batches():
+            self._retry_early_validation()
             factor = lr_factor(config.optim, progress.step, progress.epoch, batching.total_steps, batching.warmup_steps)
             rate = self.rates.scale(factor)
             losses = self.speedups.run(batch)
             self.monitor.log(**{f"loss_{name}" if name else "loss": loss for name, loss in losses.items()}, lr=rate)
             progress.step, progress.position = progress.step + 1, progress.position + 1
+            for update in self.skipped:
+                update.after_step()
+            self._log_skipped_steps()
 
             save = config.checkpoint.every_steps is not None and progress.step % config.checkpoint.every_steps == 0
             if self.consensus.is_due() or (self.stop.signal and self.group.size == 1):
+                self._keep_house()
                 wishes = self.consensus.meet(self._wishes())
                 if wishes.signal or wishes.diverged:
                     return False
@@ -90,23 +111,90 @@ class Loop:
                 self._save("last.pt")
         return True
 
+    def _batches(self) -> Iterator[Batch]:
+        """An error in the step doesn't pass through here: the state may then be half updated."""
+        with self._saving_on_error():
+            yield from self.monitor.watch(self.feed, _samples)
+
+    @contextmanager
+    def _saving_on_error(self, norms: list[torch.Tensor] | None = None) -> Iterator[None]:
+        """For work between two steps. It calls no collective, since the other ranks may be anywhere."""
+        try:
+            yield
+        except Exception:
+            try:
+                self._save_alone(norms)
+            except Exception as error:  # The first error is the one to show.
+                notice(f"The state couldn't be saved: {error}".splitlines()[0], every_rank=True)
+            raise
+
+    def _save_alone(self, norms: list[torch.Tensor] | None) -> None:
+        """`norms` are those that the weights must still have."""
+        step = self.state.progress.step
+        if self.rescue is None or step == self.monitor.run.facts.first_step:
+            return
+        if self.monitor.device.type == "cuda":
+            torch.cuda.current_stream().synchronize()  # Sync: this rank may be ahead of a step that never finishes.
+        if norms and not all(map(partial(torch.allclose, equal_nan=True), norms, _weight_norms(self.state.model))):
+            notice("The state isn't saved, since the validation that failed had changed the weights.", every_rank=True)
+            return
+        if self.group.rank == 0:  # The others would wait for rank 0 to close a window.
+            self.monitor.reporter.drain(step)
+        if not self._diverged_at():
+            with self.monitor.phase("checkpoint"):
+                self.rescue.save(self.state.checkpoint(), self.writer)
+
+    def _retry_early_validation(self) -> None:
+        early = self.early_validation
+        if early and early.is_pending and self.state.progress.step > self.monitor.run.facts.first_step:
+            early.after_first_step()
+            self.monitor.restart_step()
+
+    def _log_skipped_steps(self) -> None:
+        if self.skipped:
+            count = sum(update.count for update in self.skipped)
+            self.monitor.log(skipped_steps=count, fp16_scale=min(update.scale for update in self.skipped))
+
+    def _keep_house(self) -> None:
+        """What is too slow for every step."""
+        for update in self.skipped:
+            update.read()
+        self._log_skipped_steps()
+        if self.run_folder:
+            with suppress(OSError):  # The next save reports it.
+                self.run_folder.ensure()
+
     def _validate(self) -> bool:
         """False if a signal cut it short."""
         if self.validation is None:
             return True
+        if self.early_validation:
+            self.early_validation.is_pending = False
         progress, ema = self.state.progress, self.state.step.ema
         models = {"": self.state.model} | ({"ema_": ema.model} if ema else {})
         with self.monitor.phase("validation"), self.speedups.outside_training():
             metrics = self.validation(models, self._is_interrupted, self.speedups.split, self.speedups.mend_layout)
         if metrics is None:
             return False
+        if not metrics and self._validation_was_empty():
+            notice(
+                "WARNING: a validation had no samples, so it doesn't count. "
+                "A validation stream must start anew each time that it is iterated."
+            )
+            return True
         progress.metrics = metrics
         self.monitor.log_metrics(metrics)
         score = float(self.recipe.score(metrics))
         if score > (-math.inf if progress.best_score is None else progress.best_score):
             progress.best_score = score
             self._save("best.pt")
+        elif self.writer:
+            self.writer.retry()
         return True
+
+    def _validation_was_empty(self) -> bool:
+        assert self.validation_feed
+        return not self.group.largest([self.validation_feed.batches_read])[0]
 
     def _draw(self, last: bool) -> None:
         due = last or monotonic() - self._drawn_at > PICTURE_SECONDS
@@ -119,6 +207,8 @@ class Loop:
     def _save(self, *names: str) -> None:
         if "last.pt" in names:
             self._saved_at = monotonic()
+        if self.rescue:
+            self.rescue.saves += 1
         if self.writer:
             with self.monitor.phase("checkpoint"):
                 self.writer.save(self.state.checkpoint(), list(names))
@@ -130,10 +220,15 @@ class Loop:
         self.monitor.reporter.drain(progress.step)
         steps = [step for step in self.group.gather(self._diverged_at()) if step]
         if not steps:
-            self._save(*["best.pt"] * (progress.finished and progress.best_score is None), "last.pt")
+            names = ["last.pt"]
+            if progress.finished and progress.best_score is None:  # With no validation, the last weights are the best.
+                names.append("best.pt")
+            self._save(*names)
         if writer:
             with self.monitor.phase("checkpoint"):
                 writer.wait()
+        for update in self.skipped:
+            update.tell()
         spoilt, failure = self.group.broadcast((writer.non_finite, writer.failure) if writer else (None, None))
         if steps or spoilt:
             what = f"the loss wasn't finite at step {min(steps)}" if steps else spoilt
@@ -161,6 +256,11 @@ class Loop:
 
     def _out_of_steps(self) -> bool:
         return self.state.progress.step >= (self.plan.limits.steps or math.inf)
+
+
+def _weight_norms(model: torch.nn.Module) -> list[torch.Tensor]:
+    weights = [p.detach() for p in model.parameters() if not torch.nn.parameter.is_lazy(p) and p.requires_grad]
+    return [torch.linalg.vector_norm(weight) for weight in weights if is_dense(weight)]
 
 
 def _samples(batch: Batch) -> int:

@@ -1,10 +1,7 @@
 """Claims the run folder, and decides whether and from where a run goes on."""
 
-import fcntl
 import socket
-import time
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 from typing import Any
 
@@ -16,22 +13,22 @@ from trainer.hardware.launch import attempt_folder, read_launch
 from trainer.messages import UserError, notice
 from trainer.outputs.folder import make_folder, new_run_folder
 from trainer.training.checkpoints import DamagedCheckpoint, load_checkpoint, load_newest
+from trainer.training.claim import Claim
 from trainer.training.group import Group
 
-LOCK_PATIENCE_SECONDS = 2.0  # A killed job's ranks take a moment to die.
 # Each of these would make the saved position or optimizer state mean something else.
 FIXED_KEYS = ("seed", "optim.name")
 
 
-def open_folder(config: Config, group: Group, stack: ExitStack) -> tuple[Path, dict[str, Any] | None]:
-    """The run folder and the checkpoint to go on from. Only rank 0 writes there, so nodes need no shared files."""
+def open_folder(config: Config, group: Group, stack: ExitStack) -> tuple[Path, Claim | None, dict[str, Any] | None]:
+    """The run folder, rank 0's claim on it, and the checkpoint to go on from. Nodes need no shared files."""
     attempt, is_first = attempt_folder(), read_launch().local_rank == 0
     memo = attempt.parent / "run-folder" if attempt and is_first else None  # It outlives torchrun's restarts.
     given = config.run.dir or next(filter(None, group.gather(memo and read_text(memo))), None)
-    folder = None
+    folder = claim = None
     if group.rank == 0:
         folder = make_folder(given) if given else new_run_folder(config.recipe["name"])
-        stack.enter_context(claim(folder))
+        claim = stack.enter_context(closing(Claim(folder)))
     folder, first_listing = group.broadcast((folder, folder and _listing(folder)))
     assert folder
     if memo:
@@ -51,7 +48,7 @@ def open_folder(config: Config, group: Group, stack: ExitStack) -> tuple[Path, d
         assert checkpoint
         checkpoint["best_score"] = max(known)
         _fetch_to_first(folder / "checkpoints" / "best.pt", scores.index(max(known)), group)
-    return folder, checkpoint
+    return folder, claim, checkpoint
 
 
 def _fetch_to_first(path: Path, holder: int, group: Group) -> None:
@@ -66,31 +63,6 @@ def _listing(folder: Path) -> list[tuple[str, int, int]]:
     return sorted((path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in folder.glob("checkpoints/*.pt"))
 
 
-@contextmanager
-def claim(folder: Path) -> Iterator[None]:
-    """Hold the folder against other jobs. The kernel drops the lock when this process ends, however it ends."""
-    try:
-        lock = (folder / ".lock").open("a")
-    except OSError as error:
-        raise UserError(f"Can't write in {folder}: {error.strerror}. Mend that, or copy it and set run.dir.") from None
-    with lock:
-        deadline = time.monotonic() + LOCK_PATIENCE_SECONDS
-        while True:
-            try:
-                fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)  # Unlike flock, workers don't inherit it.
-                break
-            except (BlockingIOError, PermissionError):
-                if time.monotonic() > deadline:
-                    raise UserError(
-                        f"{folder} is in use by another job. Stop that one, or use a new run.dir."
-                    ) from None
-                time.sleep(0.1)
-            except OSError:
-                notice(f"{folder} is on a file system without locks, so a second job on it wouldn't be noticed.")
-                break
-        yield
-
-
 def find_checkpoint(folder: Path, config: Config) -> dict[str, Any] | None:
     """The checkpoint to go on from, with "file" added and with the score that best.pt really holds."""
     found = load_newest(folder / "checkpoints")
@@ -101,9 +73,13 @@ def find_checkpoint(folder: Path, config: Config) -> dict[str, Any] | None:
     if was != now:
         raise UserError(f"{folder} holds a run of recipe={was}, not recipe={now}. Use a new run.dir.")
     # best.pt may be newer than the checkpoint, and a worse model must not replace it.
+    reached = checkpoint["best_score"]
     checkpoint["best_score"] = None
     with suppress(DamagedCheckpoint):
         checkpoint["best_score"] = load_checkpoint(path.with_name("best.pt"))["best_score"]
+    held = checkpoint["best_score"]
+    if reached is not None and held is not None and held < reached:
+        notice(f"WARNING: the run's best score, {reached:.6g}, was never written. best.pt holds one of {held:.6g}.")
     return checkpoint | {"file": path.name}
 
 

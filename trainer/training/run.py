@@ -5,7 +5,7 @@ import os
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -13,7 +13,8 @@ from trainer.commands import command_line
 from trainer.config.compose import to_yaml
 from trainer.config.schema import Config
 from trainer.config.typed import flatten
-from trainer.files import write_text
+from trainer.data.batches import Batch
+from trainer.data.feed import Feed
 from trainer.hardware.gpu import why_gpus_are_unusable
 from trainer.hardware.launch import attempt_folder
 from trainer.measure.records import RunFacts
@@ -21,18 +22,24 @@ from trainer.messages import notice
 from trainer.monitor import Monitor
 from trainer.optim import LearningRates
 from trainer.outputs.folder import require_room
-from trainer.outputs.ownership import place_for_config
 from trainer.recipe import Recipe
 from trainer.training import resume
 from trainer.training.checkpoints import CheckpointWriter, remove_partial_files
 from trainer.training.compiling import stop_compile_workers
 from trainer.training.consensus import Consensus, catching_signals
+from trainer.training.early_validation import EarlyValidation
 from trainer.training.ema import MovingAverage
+from trainer.training.finiteness import finiteness_of
+from trainer.training.group import Group
 from trainer.training.inputs import validations_left
 from trainer.training.job import Job, prepare
+from trainer.training.lookahead import Lookahead
 from trainer.training.loop import Loop
 from trainer.training.objective import Objective
 from trainer.training.pitfalls import check_update, point_out_pitfalls
+from trainer.training.rescue import Rescue
+from trainer.training.run_folder import RunFolder
+from trainer.training.skipped_steps import SkippedSteps
 from trainer.training.speedups import Speedups
 from trainer.training.state import Progress, TrainingState, progress_of
 from trainer.training.step import Stage, Step
@@ -50,7 +57,7 @@ def train(
     os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
     with ExitStack() as stack:
         job = prepare(config, recipe_class, stack)
-        folder, checkpoint = resume.open_folder(config, job.group, stack)
+        folder, claim, checkpoint = resume.open_folder(config, job.group, stack)
         changes = resume.changed_settings(checkpoint, job.identity) if checkpoint else []
         batching = job.plan.batching
         if checkpoint and resume.is_complete(checkpoint, config, batching.total_steps, bool(batching.steps_per_epoch)):
@@ -64,13 +71,13 @@ def train(
             applied = f", now with {', '.join(changes)}" if changes else ""
             notice(f"Resuming from {checkpoint['file']} at step {checkpoint['step']}{applied}.")
 
-        if job.group.rank == 0:
+        run_folder = None
+        if claim:
             require_room(folder)
+            run_folder = RunFolder(folder, claim, to_yaml(config), config_file)
         stack.callback(stop_compile_workers)
-        loop = _assemble(job, folder, checkpoint, overrides, stack)
+        loop = _assemble(job, folder, run_folder, checkpoint, overrides, stack)
         del checkpoint
-        if job.group.rank == 0:
-            _store_config(config, folder, config_file)
         signal = loop.run()
         loop.monitor.close("stopped" if signal else "finished")
         if signal and not job.plan.limits.by_clock:
@@ -81,16 +88,23 @@ def train(
 
 
 def _assemble(
-    job: Job, folder: Path, checkpoint: dict[str, Any] | None, overrides: Sequence[str], stack: ExitStack
+    job: Job,
+    folder: Path,
+    run_folder: RunFolder | None,
+    checkpoint: dict[str, Any] | None,
+    overrides: Sequence[str],
+    stack: ExitStack,
 ) -> Loop:
     config, plan, group = job.recipe.config, job.plan, job.group
     progress = dataclasses.replace(progress_of(checkpoint), finished=False) if checkpoint else Progress()
     # Workers are forked first: one forked later would inherit the locks and pipes of the monitor's threads.
     feed = stack.enter_context(closing(job.inputs.training_feed(plan, progress)))
-    validation, every = None, plan.limits.validate_every
+    validation = lookahead = None
+    every = plan.limits.validate_every
     if every and (val_feed := job.inputs.validation_feed(plan, validations_left(plan, every, progress.epoch))):
         stack.enter_context(closing(val_feed))
-        validation = Validation(job.recipe, val_feed, group, job.device, plan.speed.precision.value)
+        lookahead = Lookahead(val_feed)
+        validation = Validation(job.recipe, cast(Feed, lookahead), group, job.device, plan.speed.precision.value)
 
     monitor = Monitor(
         job.model,
@@ -109,14 +123,21 @@ def _assemble(
     step = _build_step(job, monitor)
     rates = LearningRates([stage.update.optimizer for stage in step.stages])
     state = TrainingState(job.model, step, progress, job.identity)
+    finiteness = finiteness_of(job.model)
     if checkpoint:
         state.restore(checkpoint)
+    keep = config.checkpoint.keep
+    rescue = Rescue(group, folder, keep, job.device, finiteness)
     writer = None
-    if group.rank == 0:
+    if run_folder:
+        run_folder.store_config()
         remove_partial_files(folder / "checkpoints")
         last_step = progress.step if checkpoint and checkpoint["file"] == "last.pt" else None
         if not plan.limits.by_clock:
-            writer = CheckpointWriter(folder / "checkpoints", config.checkpoint.keep, job.device, last_step)
+            writer = CheckpointWriter(
+                folder / "checkpoints", keep, job.device, last_step, finiteness, run_folder.ensure, rescue.count_write
+            )
+            stack.callback(writer.close)
     _point_out_idle_gpus(monitor.run.facts)
     point_out_pitfalls(job.model)
     speedups = Speedups(step, job.recipe, job.model, plan, group, monitor)
@@ -131,7 +152,12 @@ def _assemble(
         cache_filling=feed.fill_cache(),
         feed=TrialFeed(feed, config.trial, monitor, group) if plan.limits.by_clock else feed,
         validation=validation,
+        validation_feed=lookahead,
+        early_validation=_early_validation(job, lookahead, speedups) if lookahead else None,
+        run_folder=run_folder,
         writer=writer,
+        rescue=None if plan.limits.by_clock else rescue,
+        skipped=[SkippedSteps(stage.scaler) for stage in step.stages if stage.scaler.is_enabled() and group.rank == 0],
         monitor=monitor,
         group=group,
         consensus=Consensus(group, monitor.timeline.mark),
@@ -139,11 +165,11 @@ def _assemble(
     )
 
 
-def _store_config(config: Config, folder: Path, source: Path | None) -> None:
-    path = place_for_config(folder, source)
-    write_text(path, to_yaml(config))
-    if path.name != "config.yaml":
-        notice(f"{folder / 'config.yaml'} is left as it is, and the resolved config is in {path.name}.")
+def _early_validation(job: Job, feed: Lookahead, speedups: Speedups) -> EarlyValidation:
+    def build(batch: Batch) -> Validation:
+        return Validation(job.recipe, cast(Feed, [batch]), Group(), job.device, job.plan.speed.precision.value)
+
+    return EarlyValidation(job.recipe, job.model, feed, build, speedups, job.group)
 
 
 def _build_step(job: Job, monitor: Monitor) -> Step:

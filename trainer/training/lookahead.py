@@ -1,0 +1,62 @@
+"""A feed whose first batch can be looked at early, and still arrives in its turn."""
+
+import random
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+from trainer.data.batches import Batch
+from trainer.data.feed import Feed
+
+
+class Lookahead:
+    def __init__(self, feed: Feed) -> None:
+        self.batches_read = 0  # in the latest pass
+        self._feed = feed
+        self._begun: Iterator[Batch] | None = None
+        self._first: Batch | None = None
+        self._restore_random: Callable[[], None] = lambda: None
+
+    def peek(self) -> Batch | None:
+        """The first batch of the next pass, or None if this rank has none. It must not be changed."""
+        if self._begun is None:
+            self._begun = iter(self._feed)
+            self._first = next(self._begun, None)
+            self._restore_random = _random_state()
+        return self._first
+
+    def __iter__(self) -> Iterator[Batch]:
+        self.batches_read = 0
+        for batch in self._one_pass():
+            self.batches_read += 1
+            yield batch
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._feed, name)
+
+    def _one_pass(self) -> Iterator[Batch]:
+        begun = self._begun
+        self._begun = None
+        if begun is None:
+            yield from self._feed
+        elif self._first is not None:
+            self._restore_random()  # Without workers, loading a batch seeds what the metrics then draw.
+            yield self._first
+            self._first = None
+            yield from begun
+
+
+def _random_state() -> Callable[[], None]:
+    """Returns what puts the host's generators back as they are now."""
+    of_torch = torch.get_rng_state()
+    of_python = random.getstate()
+    of_numpy = np.random.get_state()
+
+    def restore() -> None:
+        torch.set_rng_state(of_torch)
+        random.setstate(of_python)
+        np.random.set_state(of_numpy)
+
+    return restore
