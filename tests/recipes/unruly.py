@@ -56,8 +56,9 @@ class Unruly(Toy):
     def metrics(self, model, batch):
         if len(batch[0]) > self.most_samples:
             raise torch.OutOfMemoryError("CUDA out of memory")
-        Path(f"validating{RANK}").touch()
-        time.sleep(self.validation_seconds * (self.rank == RANK))
+        if self.calls:  # not for the batch that is tried before training
+            Path(f"validating{RANK}").touch()
+            time.sleep(self.validation_seconds * (self.rank == RANK))
         return super().metrics(model, batch)
 
     def hang(self):
