@@ -10,7 +10,7 @@ from tests.reference import SGD
 from tests.running import assert_same_weights, train
 from trainer.training.undo import Undo
 
-MISHAPS = f"{SGD.replace('toy', 'mishaps')} train.epochs=2 data.workers=0 recipe.record=true"
+MISHAPS = f"{SGD.replace('toy', 'mishaps')} recipe.samples=120 train.epochs=1 data.workers=0 recipe.record=true"
 STATEFUL = """
 import numpy as np, torch, toy
 CALLS = 0
@@ -36,7 +36,7 @@ class Mine(toy.Toy):  # a Recipe
 """
 
 
-@pytest.mark.parametrize(("place", "ranks", "steps"), [("metrics", 2, 1), ("val", 1, 0)])
+@pytest.mark.parametrize(("place", "ranks", "steps"), [("metrics", 2, 3), ("val", 1, 0)])
 def test_a_broken_validation_ends_the_run_at_the_start(place, ranks, steps):
     run = train(f"{MISHAPS} recipe.fails_in={place} recipe.after=0 recipe.rank={ranks - 1}", ranks, check=False)
     assert run.code and run.output.count("KeyError: 'a planted fault'") == 1, run.output

@@ -20,6 +20,7 @@ from trainer.training.undo import Undo
 from trainer.training.validation import Validation, evaluating
 
 SWITCH = "TRAINER_EARLY_VALIDATION"
+RETRY_STEPS = 3  # By then DDP has shown its own errors, and the monitor has probed the step.
 PATIENCE_SECONDS = 30.0  # for the other ranks, which may be waiting for this one in a collective of the recipe's
 # An untrained model can cause these in correct code, for example by detecting nothing.
 _VALUE_ERRORS = (ArithmeticError, np.linalg.LinAlgError, torch.linalg.LinAlgError)
@@ -47,7 +48,7 @@ class EarlyValidation:
         self._group = group
 
     def before_training(self) -> None:
-        """The metrics may rely on something that the first step sets, so an error of theirs gets a second try."""
+        """The metrics may rely on something that training sets, so an error of theirs gets a second try."""
         self.is_pending = not self._group.largest([not self.is_pending])[0]
         if not self.is_pending:
             return
@@ -57,7 +58,7 @@ class EarlyValidation:
         self._wait_for_the_others(error)
         self.is_pending = bool(self._group.largest([error is not None])[0])
 
-    def after_first_step(self) -> None:
+    def try_again(self) -> None:
         self.is_pending = False
         error = self._try()
         if isinstance(error, _VALUE_ERRORS):

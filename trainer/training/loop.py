@@ -17,7 +17,7 @@ from trainer.plan.whole import Plan
 from trainer.recipe import Recipe, overrides
 from trainer.training.checkpoints import CheckpointWriter
 from trainer.training.consensus import Consensus, StopRequest, Wishes
-from trainer.training.early_validation import EarlyValidation
+from trainer.training.early_validation import RETRY_STEPS, EarlyValidation
 from trainer.training.group import Group
 from trainer.training.lookahead import Lookahead
 from trainer.training.objective import autocast
@@ -146,9 +146,9 @@ class Loop:
 
     def _retry_early_validation(self) -> None:
         early = self.early_validation
-        if early and early.is_pending and self.state.progress.step > self.monitor.run.facts.first_step:
-            early.after_first_step()
-            self.monitor.restart_step()
+        if early and early.is_pending and self.state.progress.step >= self.monitor.run.facts.first_step + RETRY_STEPS:
+            early.try_again()
+            self.monitor.extend_warmup(0)
 
     def _log_skipped_steps(self) -> None:
         if self.skipped:
