@@ -37,6 +37,10 @@ SAME_CODE = (
 )
 
 
+class RanksDrifted(UserError):
+    """The ranks hold different weights, so no rank's state is worth saving."""
+
+
 def compare_config(config: dict[str, Any], group: Group) -> None:
     shared = {key: value for key, value in flatten(config).items() if key.startswith(SHARED_KEYS)}
     shared = {key: "a path" if _is_path(value) else value for key, value in shared.items() if key != "train.accumulate"}
@@ -85,19 +89,23 @@ def compare_data(dataset: Any, split: str, group: Group) -> None:
 
 
 @torch.no_grad()
-def drifted_parameter(model: nn.Module, group: Group) -> str | None:
-    """A sentence on the first parameter that isn't the same on all ranks, if there is one."""
+def compare_weights(model: nn.Module, group: Group) -> None:
+    """The net under every cause that the checks at the start can't see."""
+    if group.size == 1:
+        return
     named = {name: p for name, p in model.named_parameters() if is_dense(p) and p.is_floating_point()}
-    if group.size == 1 or not named:
-        return None
+    if not named:
+        return
     checksums = [torch.stack([p.sum(dtype=torch.float32), p.norm().float()]) for p in named.values()]
     first, *others = group.gather(torch.stack(checksums).tolist())
     for rank, other in enumerate(others, 1):
         for name, (total, norm), (other_total, other_norm) in zip(named, first, other, strict=True):
             gap = max(abs(total - other_total), abs(norm - other_norm))
             if math.isfinite(gap) and gap > DRIFT * max(norm, abs(total), DRIFT):
-                return f"{name} differs between rank 0 and rank {rank}"
-    return None
+                raise RanksDrifted(
+                    f"{name} differs between rank 0 and rank {rank}, so nothing is saved. Look for code that changes "
+                    "it outside the optimizer, or an optimizer that draws random numbers. All ranks must do the same."
+                )
 
 
 def _is_path(value: Any) -> bool:

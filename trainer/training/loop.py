@@ -15,6 +15,7 @@ from trainer.monitor import Monitor
 from trainer.optim import LearningRates, lr_factor
 from trainer.plan.whole import Plan
 from trainer.recipe import Recipe, overrides
+from trainer.training.agreement import RanksDrifted, compare_weights
 from trainer.training.checkpoints import CheckpointWriter
 from trainer.training.consensus import Consensus, StopRequest, Wishes
 from trainer.training.early_validation import RETRY_STEPS, EarlyValidation
@@ -121,6 +122,8 @@ class Loop:
         """For work between two steps. It calls no collective, since the other ranks may be anywhere."""
         try:
             yield
+        except RanksDrifted:
+            raise
         except Exception:
             try:
                 self._save_alone(norms)
@@ -205,6 +208,9 @@ class Loop:
                 self.monitor.log_pictures(self.recipe.pictures(model))
 
     def _save(self, *names: str) -> None:
+        if not self.plan.limits.by_clock:  # A trial saves nothing, and may leave out the exchange.
+            with self.monitor.phase("checkpoint"):
+                compare_weights(self.state.model, self.group)
         if "last.pt" in names:
             self._saved_at = monotonic()
         if self.rescue:

@@ -107,8 +107,13 @@ def changed_settings(checkpoint: dict[str, Any], identity: dict[str, Any]) -> li
 
 def other_metadata(checkpoint: dict[str, Any], identity: dict[str, Any]) -> str | None:
     """The first entry, such as the classes, that isn't what the checkpoint was trained with."""
-    saved = checkpoint["metadata"].items()
-    return next((name for name, value in saved if identity["metadata"].get(name, value) != value), None)
+    for name, saved in checkpoint["metadata"].items():
+        now = identity["metadata"].get(name, saved)
+        if name == "encoding" and isinstance(saved, dict) and isinstance(now, dict):
+            now = {key: now.get(key) for key in saved}  # The first release stored fewer of a table encoding's fields.
+        if now != saved:
+            return name
+    return None
 
 
 def is_complete(checkpoint: dict[str, Any], config: Config, total_steps: int | None, known_length: bool) -> bool:

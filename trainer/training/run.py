@@ -5,7 +5,7 @@ import os
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import torch
 
@@ -14,7 +14,6 @@ from trainer.config.compose import to_yaml
 from trainer.config.schema import Config
 from trainer.config.typed import flatten
 from trainer.data.batches import Batch
-from trainer.data.feed import Feed
 from trainer.hardware.gpu import why_gpus_are_unusable
 from trainer.hardware.launch import attempt_folder
 from trainer.measure.records import RunFacts
@@ -104,7 +103,7 @@ def _assemble(
     if every and (val_feed := job.inputs.validation_feed(plan, validations_left(plan, every, progress.epoch))):
         stack.enter_context(closing(val_feed))
         lookahead = Lookahead(val_feed)
-        validation = Validation(job.recipe, cast(Feed, lookahead), group, job.device, plan.speed.precision.value)
+        validation = Validation(job.recipe, lookahead, group, job.device, plan.speed.precision.value)
 
     monitor = Monitor(
         job.model,
@@ -167,7 +166,7 @@ def _assemble(
 
 def _early_validation(job: Job, feed: Lookahead, speedups: Speedups) -> EarlyValidation:
     def build(batch: Batch) -> Validation:
-        return Validation(job.recipe, cast(Feed, [batch]), Group(), job.device, job.plan.speed.precision.value)
+        return Validation(job.recipe, [batch], Group(), job.device, job.plan.speed.precision.value)
 
     return EarlyValidation(job.recipe, job.model, feed, build, speedups, job.group)
 

@@ -76,4 +76,5 @@ if __name__ == "__main__":
     # These reach the rank's whole process group, and a rank that is stuck can't obey them.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)
     _guard(int(sys.argv[1]), float(sys.argv[2]), sys.argv[3])

@@ -9,7 +9,6 @@ import torch
 from torch import nn
 
 from trainer.data.batches import Batch, Part, divide
-from trainer.data.feed import Feed
 from trainer.data.order import derive_seed, seed_host
 from trainer.messages import UserError
 from trainer.recipe import Recipe, has_hook, overrides
@@ -46,7 +45,9 @@ class Total(NamedTuple):
 
 
 class Validation:
-    def __init__(self, recipe: Recipe, feed: Feed, group: Group, device: torch.device, precision: str) -> None:
+    def __init__(
+        self, recipe: Recipe, feed: Iterable[Batch], group: Group, device: torch.device, precision: str
+    ) -> None:
         self._recipe, self._feed, self._group, self._device, self._precision = recipe, feed, group, device, precision
         self._fewest_parts, self._differentiates = 1, False
         self._counts_items = has_hook(recipe, "loss_items", "batch")
