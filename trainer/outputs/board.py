@@ -77,7 +77,7 @@ class Board:
 
         for name, images in pictures.items():
             grid = make_grid(images.cpu().float().clamp(0, 1), nrow=math.ceil(math.sqrt(len(images))))
-            self._main.add(image(name, grid), step)
+            self._main.add(image(name, grid, dataformats="CHW"), step)
         self._flush()
 
     def diagnosis(self, findings: list[Finding]) -> None:

@@ -209,8 +209,8 @@ class Loop:
 
     def _save(self, *names: str) -> None:
         if not self.plan.limits.by_clock:  # A trial saves nothing, and may leave out the exchange.
-            with self.monitor.phase("checkpoint"):
-                compare_weights(self.state.model, self.group)
+            # Not in the checkpoint phase, where the watchdog would wait an hour for a rank that is gone.
+            compare_weights(self.state.model, self.group)
         if "last.pt" in names:
             self._saved_at = monotonic()
         if self.rescue:
