@@ -27,7 +27,8 @@ def reopen_files() -> None:
         with suppress(OSError):  # One of them was the listing's own.
             flags = fcntl.fcntl(descriptor, fcntl.F_GETFL)
             is_log = descriptor <= 2 or flags & (os.O_WRONLY | os.O_APPEND)
-            if is_log or not stat.S_ISREG(os.fstat(descriptor).st_mode):
+            is_shared_memory = os.readlink(f"{folder}/{descriptor}").startswith("/memfd:")
+            if is_log or is_shared_memory or not stat.S_ISREG(os.fstat(descriptor).st_mode):
                 continue
             fresh = os.open(f"{folder}/{descriptor}", flags & (os.O_RDWR | os.O_DIRECT))
             os.lseek(fresh, os.lseek(descriptor, 0, os.SEEK_CUR), os.SEEK_SET)
