@@ -30,6 +30,10 @@ _CANT_CUT = (
 )
 
 
+def samples_in(batch: Batch) -> int:
+    return sum([part.size for part in batch])
+
+
 def even_slices(total: int, count: int) -> list[slice]:
     """`count` adjacent slices that cover `total` items and differ in length by at most one."""
     ends = list(accumulate(total // count + (index < total % count) for index in range(count)))
@@ -126,7 +130,7 @@ def divide(batch: Batch, count: int) -> Batch:
 
 def first_samples(batch: Batch, count: int) -> Batch | None:
     """None if the batch is longer, and can't be cut."""
-    if sum(part.size for part in batch) == count:
+    if samples_in(batch) == count:
         return batch
     try:
         (part,) = batch

@@ -68,14 +68,19 @@ def compare_model(model: nn.Module, metadata: dict[str, Any], group: Group) -> N
         raise UserError(f"The model differs between ranks: {difference}. {SAME_CODE}")
 
 
+def compare_sizes(size: int | str | None, split: str, group: Group, may_be_shard: bool = False) -> None:
+    sizes = group.gather(size)
+    if len(set(sizes)) > 1:
+        cure = "If it divides itself, set data.stream=sharded." if may_be_shard else "Give every node the same data."
+        raise UserError(f"The ranks see {split} sets of different sizes: {sizes}. {cure}")
+
+
 def compare_data(dataset: Any, split: str, group: Group) -> None:
     """A stream is compared as it is read."""
     if group.size == 1:
         return
     is_indexed = isinstance(dataset, Sized) and not isinstance(dataset, IterableDataset)
-    sizes = group.gather(len(dataset) if is_indexed else 0 if dataset is None else "a stream")
-    if len(set(sizes)) > 1:
-        raise UserError(f"The ranks see {split} sets of different sizes: {sizes}. Give every node the same data.")
+    compare_sizes(len(dataset) if is_indexed else 0 if dataset is None else "a stream", split, group)
     if not is_indexed:
         return
     probes = group.gather(probe_samples(dataset))

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from trainer.data.batches import Batch, map_leaves
+from trainer.data.batches import Batch, map_leaves, samples_in
 from trainer.messages import UserError, notice
 from trainer.recipe import Recipe
 from trainer.training.group import Group
@@ -71,7 +71,7 @@ class EarlyValidation:
             batch = self._feed.peek() or []
             undo = Undo(self._recipe, self._model)
             # A loss that gathers from all ranks needs equal batches.
-            facts = self._group.gather((sum(part.size for part in batch), undo.is_possible))
+            facts = self._group.gather((samples_in(batch), undo.is_possible))
             if len(set(facts)) > 1 or not batch or not undo.is_possible:
                 return None
             try:

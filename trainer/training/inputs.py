@@ -22,6 +22,7 @@ from trainer.messages import UserError, notice
 from trainer.plan.facts import Kind, Workload
 from trainer.plan.whole import Plan
 from trainer.recipe import Recipe, overrides
+from trainer.training.agreement import compare_sizes
 from trainer.training.group import Group
 from trainer.training.image_inputs import ImageInput, cache_filling, look_for_images
 from trainer.training.model import convolution_dimensions, is_float64, is_mostly_pointwise
@@ -66,11 +67,7 @@ class Inputs:
         size += tensor_bytes(self.train) + tensor_bytes(self.val)
         # A sharded stream's length may be that of the whole or of a shard.
         samples = len(self.train) if isinstance(self.train, Sized) and kind != "shards" else None
-        cure = (
-            "If it divides itself, set data.stream=sharded." if kind == "stream" else "Give every node the same data."
-        )
-        if len(set(counts := self._group.gather(samples))) > 1:
-            raise UserError(f"The ranks see training sets of different sizes: {counts}. {cure}")
+        compare_sizes(samples, "training", self._group, may_be_shard=kind == "stream")  # The plan depends on it.
         free = torch.cuda.mem_get_info(self._device)[0] if on_gpu else 0
         return Workload(
             kind,

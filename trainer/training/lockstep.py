@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from itertools import chain, repeat
 
-from trainer.data.batches import Batch, first_samples
+from trainer.data.batches import Batch, first_samples, samples_in
 from trainer.messages import notice
 from trainer.training.group import Group
 
@@ -22,7 +22,7 @@ class Lockstep:
         own = iter(feed)
         left_out = 0
         for batch in chain(own, repeat([])) if self._talks is not False else ():
-            sizes, stops = zip(*self._group.gather((_size(batch), interrupted())), strict=True)
+            sizes, stops = zip(*self._group.gather((samples_in(batch), interrupted())), strict=True)
             if any(stops):
                 yield None
             if not any(sizes):
@@ -52,7 +52,3 @@ class Lockstep:
 
     def _has_talked_since(self, collectives: int) -> bool:
         return any(self._group.gather(self._group.collectives() > collectives))
-
-
-def _size(batch: Batch) -> int:
-    return sum(part.size for part in batch)

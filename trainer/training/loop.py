@@ -9,7 +9,7 @@ from time import monotonic
 
 import torch
 
-from trainer.data.batches import Batch, is_dense
+from trainer.data.batches import Batch, is_dense, samples_in
 from trainer.messages import UserError, notice
 from trainer.monitor import Monitor
 from trainer.optim import LearningRates, lr_factor
@@ -115,7 +115,7 @@ class Loop:
     def _batches(self) -> Iterator[Batch]:
         """An error in the step doesn't pass through here: the state may then be half updated."""
         with self._saving_on_error():
-            yield from self.monitor.watch(self.feed, _samples)
+            yield from self.monitor.watch(self.feed, samples_in)
 
     @contextmanager
     def _saving_on_error(self, norms: list[torch.Tensor] | None = None) -> Iterator[None]:
@@ -267,7 +267,3 @@ class Loop:
 def _weight_norms(model: torch.nn.Module) -> list[torch.Tensor]:
     weights = [p.detach() for p in model.parameters() if not torch.nn.parameter.is_lazy(p) and p.requires_grad]
     return [torch.linalg.vector_norm(weight) for weight in weights if is_dense(weight)]
-
-
-def _samples(batch: Batch) -> int:
-    return sum([part.size for part in batch])

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from trainer.config.typed import spell
-from trainer.data.batches import Batch, divide, map_tensors
+from trainer.data.batches import Batch, divide, map_tensors, samples_in
 from trainer.data.order import derive_seed, seed_host
 from trainer.messages import notice
 from trainer.monitor import Monitor
@@ -165,7 +165,7 @@ class Speedups:
 
     def _remedy(self, error: Exception, batch: Batch) -> Batch | None:
         """Undo the automatic setting that `error` comes from. Returns the batch to try again with, if there is one."""
-        share = sum(part.size for part in batch) // self._step.stages[0].strategy.width
+        share = samples_in(batch) // self._step.stages[0].strategy.width
         if isinstance(error, torch.OutOfMemoryError):
             if self._config.train.accumulate != "auto" or self._step.accumulate >= share:
                 return None
