@@ -54,6 +54,27 @@ def test_a_data_set_of_a_library_has_no_line_but_its_slow_transform_is_named():
     assert finding.line is None and "70% is in GaussianBlur.forward, and 30% is in pil_loader" in finding.evidence
 
 
+def loading_in_short_steps(*stacks):
+    """Steps of 4 ms with no workers: 1.6 ms of loading, and 2 ms in which the GPU waits for Python."""
+    counts = {"data_host_seconds": 40.0, "data_cpu_seconds": 40.0}
+    record = rank(0, {"data": 0.4}, {"gpu_util": 0.1, "worker_cores": 0.0, "idle_cores": 14.0}, counts, workers=0)
+    record.measured.steps = 25_000
+    return script(sampled(record, *stacks), framework="lightning")
+
+
+def test_loading_that_is_quicker_than_a_handover_gets_tensors_and_comes_before_a_mere_hope():
+    stacks = [("data", [], 36, "ToTensor.__call__"), ("data", [], 4, "default_collate")]
+    loading, launching = diagnose(loading_in_short_steps(*stacks))
+    assert "as tensors" in loading.fix and "num_workers" not in loading.fix and "more cores" not in loading.fix
+    assert loading.expected_gain == pytest.approx(1 / 0.64)
+    assert (launching.cause, launching.gain_range) == ("launch_bound", pytest.approx((1, 2)))
+
+
+def test_tensors_come_with_no_promise_if_the_loading_wasnt_sampled():
+    (loading,) = [finding for finding in diagnose(loading_in_short_steps()) if finding.cause == "data_cpu"]
+    assert "as tensors" in loading.fix and loading.expected_gain is None
+
+
 def test_a_line_that_holds_the_whole_loop_is_never_named():
     record = sampled(rank(0, {"checkpoint": 0.8}, **ON_CPU), ("checkpoint", [99], 80), ("backward", [10, 99], 20))
     assert diagnose(script(record))[0].line is None

@@ -123,6 +123,14 @@ def sampled_load_seconds(rank: RankRecord) -> float:
     return _seconds(_seen(rank, LOAD, FIRST_LOAD)) if load_samples(rank) >= MIN_SAMPLES else 0.0
 
 
+def collating_part(rank: RankRecord) -> float | None:
+    """The part of the training thread's own loading that puts samples together. None if it was sampled too seldom."""
+    seen = _seen(rank, "data")
+    if _samples(seen) < MIN_CALLEE_SAMPLES:
+        return None
+    return sum(part for callee, part in _callees(seen) if "collat" in callee.lower())
+
+
 def load_samples(rank: RankRecord) -> float:
     """How many samples `sampled_load_seconds` rests on."""
     return _samples(_seen(rank, LOAD, FIRST_LOAD))

@@ -17,10 +17,10 @@ from trainer.monitor.diagnose.finding import (
     step_ms,
 )
 from trainer.monitor.diagnose.images import cheaper_images, saturated_decoder
-from trainer.monitor.diagnose.lines import sampled_load_seconds, with_loading_line
+from trainer.monitor.diagnose.lines import collating_part, sampled_load_seconds, with_loading_line
 from trainer.monitor.diagnose.pace import busy_workers, gpu_idle_share, is_replayed, loader_sets_the_pace, worker_demand
 from trainer.monitor.diagnose.wording import script_fix
-from trainer.monitor.diagnose.workers import LoadingWork, best_workers, measure_loading
+from trainer.monitor.diagnose.workers import LoadingWork, best_workers, is_too_quick_for_workers, measure_loading
 from trainer.monitor.measure.records import RankRecord, RunRecord
 
 SHORTEST_WAIT_MS = 0.1  # Below this, the wait is the cost of asking for a batch.
@@ -83,6 +83,8 @@ def explain_wait(run: RunRecord, rank: RankRecord) -> Finding | None:
 def _slow_loading(run: RunRecord, rank: RankRecord, work: LoadingWork, evidence: str, in_stalls: bool) -> Finding:
     """For a wait that is due to the loading itself: more workers if they would help, or else what would."""
     share = steady_share(rank)
+    if not in_stalls and is_too_quick_for_workers(run, rank, work):
+        return _quick_loading(rank, share, evidence)
     stall_steps = share * rank.tally.steps / rank.tally.count("stalls") if in_stalls else 0.0
     workers, gain = best_workers(run, rank, share, work, stall_steps)
     if workers > rank.facts.workers and gain.expected >= WORTHWHILE_GAIN:
@@ -99,6 +101,21 @@ def _slow_loading(run: RunRecord, rank: RankRecord, work: LoadingWork, evidence:
     if work.is_cpu_bound:
         return _out_of_cores(run, rank, share, evidence)
     return _slow_storage(run, rank, share, evidence)
+
+
+def _quick_loading(rank: RankRecord, share: float, evidence: str) -> Finding:
+    """For short steps whose loading is shorter still. Of ready tensors, a DataLoader has only to collate a batch."""
+    fix = (
+        f"A batch loads in only {step_ms(rank, 'data'):.1f} ms, and one from a worker may take as long to receive. "
+        "If the data fits in memory and has no random transforms, keep the data as tensors, and slice batches from "
+        "those. With larger batches, workers would help."
+    )
+    collating = collating_part(rank)
+    if collating is None:
+        return Finding("data_cpu", rank.rank, share, evidence, fix)
+    gain = gain_from_saving(share * (1 - collating))
+    span = gain_range(gain, gain_from_saving(share))
+    return Finding("data_cpu", rank.rank, share, evidence, fix, expected_gain=gain, gain_range=span)
 
 
 def _idle_for_the_loader(rank: RankRecord) -> float:

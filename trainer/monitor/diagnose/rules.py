@@ -1,5 +1,7 @@
 """Applies every rule, and says what bounds a run."""
 
+from statistics import geometric_mean
+
 from trainer.monitor.diagnose import (
     device,
     epoch_start,
@@ -84,10 +86,10 @@ def verdict(run: RunRecord, findings: list[Finding]) -> list[str]:
 
 
 def _gain_to_order_by(finding: Finding) -> float:
-    """Without an estimate, the fix is taken to win back all that it can."""
+    """A range counts as its middle. With neither that nor an estimate, the fix is taken to win back all that it can."""
     if finding.expected_gain:
         return finding.expected_gain
-    return finding.gain_range[1] if finding.gain_range else gain_from_saving(finding.share)
+    return geometric_mean(finding.gain_range) if finding.gain_range else gain_from_saving(finding.share)
 
 
 def _with_memory_findings(run: RunRecord, slowdowns: list[Finding]) -> list[Finding]:

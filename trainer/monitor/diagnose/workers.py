@@ -59,6 +59,12 @@ def measure_loading(rank: RankRecord) -> LoadingWork | None:
     return LoadingWork(float(workers), computing, is_cpu_bound)
 
 
+def is_too_quick_for_workers(run: RunRecord, rank: RankRecord, work: LoadingWork) -> bool:
+    """Whether a script loads its batches itself, in less time than a DataLoader may take to hand one over."""
+    loads_itself = not run.facts.config and not rank.facts.workers
+    return loads_itself and work.is_cpu_bound and work.occupied * step_ms(rank) < 2 * HANDOVER_MS
+
+
 def best_workers(
     run: RunRecord, rank: RankRecord, wait_share: float, work: LoadingWork, stall_steps: float = 0.0
 ) -> tuple[int, Gain]:
