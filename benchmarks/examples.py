@@ -1,15 +1,17 @@
 """Runs the jobs of docs/examples as a user would, and checks each against its library's own result.
 
-python -m benchmarks.examples finetune FLOWERS | detector | lora TEXT_FOLDER | lines
+python -m benchmarks.examples finetune FLOWERS | resume FLOWERS | detector | lora TEXT_FOLDER | lines
 """
 
 import argparse
 import ast
 import csv
 import json
+import shutil
 import subprocess
 import sys
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +24,24 @@ from benchmarks.harness import HERE, hardware, print_markdown
 from tests.coco import write_coco
 from tests.folders import EXAMPLES
 from tests.starting import torchrun
+
+STOP_STEP = 40  # of the 91 in the flowers' frozen epoch
+# Appended to a copy of finetune.py. With cuDNN's usual kernels, even two uninterrupted runs may differ.
+STOPPABLE = """
+import signal
+
+torch.backends.cudnn.deterministic = True
+examples_before_step = Finetune.before_step
+
+
+def before_step(self, model, progress):
+    examples_before_step(self, model, progress)
+    if progress.step + 1 == {step} and self.config.run.dir.endswith("resumed"):
+        signal.raise_signal(signal.SIGTERM)
+
+
+Finetune.before_step = before_step
+"""
 
 
 def run(*arguments: object, ranks: int = 1) -> None:
@@ -39,6 +59,13 @@ def chart(folder: Path, tag: str) -> list[float]:
     return [point.value for point in EventAccumulator(str(folder)).Reload().Scalars(tag)]
 
 
+def describe_input_path(summary: dict[str, Any]) -> str:
+    rank = summary["ranks"][0]
+    settings = [f"{name}={summary['settings'][name]['value']}" for name in ("decode", "cache", "precision")]
+    speed = f"{summary['samples_per_second']:,.0f} samples/s, {rank['time']['data']:.0%} waiting for data"
+    return f"{', '.join(settings)} on {rank['devices'][0]} ({summary['settings']['decode']['reason']}); {speed}"
+
+
 def finetune(work: Path, flowers: Path, ranks: int, overrides: list[str]) -> None:
     """The accuracy, and whether onnxruntime with timm's own preprocessing gives the classes that `predict` wrote."""
     import onnxruntime
@@ -48,10 +75,15 @@ def finetune(work: Path, flowers: Path, ranks: int, overrides: list[str]) -> Non
     summary = train(folder, "recipe=finetune", f"data.path={flowers}", *overrides, ranks=ranks)
     best = torch.load(folder / "checkpoints/best.pt")
     print(f"best.pt, step {best['step']} of {summary['steps']}: {best['metrics']}")
-    run("predict", folder, f"data.path={flowers / 'val'}", "--to", work / "predictions.csv", ranks=ranks)
-    run("export", folder, "--to", work / "model.onnx")
+    print(describe_input_path(summary))
+    with ThreadPoolExecutor() as pool:
+        export = pool.submit(run, "export", folder, "--to", work / "model.onnx")
+        run("predict", folder, f"data.path={flowers / 'val'}", "--to", work / "predictions.csv", ranks=ranks)
+        export.result()
 
-    session = onnxruntime.InferenceSession(work / "model.onnx")
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 2  # One for each core would crawl on a busy host.
+    session = onnxruntime.InferenceSession(work / "model.onnx", options)
     size = best["config"]["recipe"]["image_size"]
     crop = timm.data.create_transform(size, crop_pct=0.95, interpolation="bicubic")
     rows = list(csv.DictReader((work / "predictions.csv").read_text().splitlines()))
@@ -61,6 +93,47 @@ def finetune(work: Path, flowers: Path, ranks: int, overrides: list[str]) -> Non
         (logits,) = session.run(None, {session.get_inputs()[0].name: image[None].numpy()})
         same += best["metadata"]["classes"][logits.argmax()] == row["prediction"]
     print(f"onnxruntime gives predict's class for {same} of {len(rows)} photos")
+
+
+def resume(work: Path, flowers: Path, overrides: list[str]) -> None:
+    """A fine-tuning that is stopped while its backbone is frozen and then resumed, against two uninterrupted ones."""
+    shutil.copytree(EXAMPLES, work / "recipe")
+    with open(work / "recipe/finetune.py", "a") as file:
+        file.write(STOPPABLE.format(step=STOP_STEP))
+    job = ["recipe=finetune", f"data.path={flowers}", "train.epochs=3", "speed.cudnn_benchmark=false", *overrides]
+
+    def last_checkpoint(name: str) -> dict[str, Any]:
+        command = [sys.executable, "-m", "trainer", *job, f"run.dir={work / name}"]
+        subprocess.run(command, cwd=work / "recipe", stdout=sys.stderr)  # A stopped run's exit code isn't 0.
+        summary = json.loads((work / name / "summary.json").read_text())
+        checkpoint = torch.load(work / name / "checkpoints/last.pt", "cpu")
+        print(f"{name}: {summary['status']} at step {checkpoint['step']}, {summary['metrics']}")
+        print(f"    {describe_input_path(summary)}")
+        return dict(checkpoint)
+
+    with ThreadPoolExecutor() as pool:
+        uninterrupted = [pool.submit(last_checkpoint, name) for name in ("whole", "again")]
+        stopped = last_checkpoint("resumed")
+        resumed = last_checkpoint("resumed")
+        whole, again = (future.result() for future in uninterrupted)
+    if not stopped["step"] == STOP_STEP < resumed["step"] == whole["step"]:
+        raise SystemExit("The runs didn't end where they should have.")
+    counts = [_adam_steps(checkpoint) for checkpoint in (stopped, resumed)]
+    print("AdamW's step counts: {} at the stop, {} at the end".format(*counts))
+    for name, other in (("a second uninterrupted run", again), ("the resumed run", resumed)):
+        print(f"{name}: {_compare(whole['model'], other['model'])}")
+
+
+def _adam_steps(checkpoint: dict[str, Any]) -> list[int]:
+    """The distinct ones. The backbone has none while it is frozen, and fewer than the head afterwards."""
+    return sorted({int(state["step"]) for state in checkpoint["optimizers"][0]["state"].values()})
+
+
+def _compare(first: dict[str, torch.Tensor], second: dict[str, torch.Tensor]) -> str:
+    gaps = [(first[name] - second[name]).abs().max().item() for name in first if not first[name].equal(second[name])]
+    if gaps:
+        return f"{len(gaps)} of {len(first)} tensors DIFFER, by up to {max(gaps):.1e}"
+    return f"all {len(first)} tensors are bit-identical"
 
 
 def detector(work: Path, ranks: int, overrides: list[str]) -> None:
@@ -142,7 +215,7 @@ def lines() -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("job", choices=["finetune", "detector", "lora", "lines"])
+    parser.add_argument("job", choices=["finetune", "resume", "detector", "lora", "lines"])
     parser.add_argument("data", nargs="?", type=lambda path: Path(path).resolve())
     parser.add_argument("--ranks", type=int, default=1)
     parser.add_argument("--set", nargs="*", default=[], metavar="key=value")
@@ -154,6 +227,8 @@ def main() -> None:
         match options.job:
             case "finetune":
                 finetune(work, options.data, options.ranks, options.set)
+            case "resume":
+                resume(work, options.data, options.set)
             case "detector":
                 detector(work, options.ranks, options.set)
             case "lora":
