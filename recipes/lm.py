@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from trainer import Recipe, UserError, notice
 from trainer.checkpoint.evaluated_run import ScoresNewData
-from trainer.recipes import lm_files, lm_models, lm_text
+from trainer.recipes import lm_files, lm_loss, lm_models, lm_text
 from trainer.recipes.checks import check_range
 from trainer.recipes.demo_data import demo_text
 from trainer.shards import TokenShards
@@ -74,7 +74,7 @@ class Lm(ScoresNewData, Recipe):
 
     def loss(self, model: Any, batch: Tensor) -> Tensor:
         """The model shifts the labels, and its own loss is compiled with it."""
-        return model(input_ids=batch, labels=batch, use_cache=False).loss
+        return lm_loss.next_token_loss(model, batch)
 
     def loss_items(self, batch: Tensor) -> int:
         """Every token but a sequence's first is predicted."""

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from trainer import UserError, notice
+from trainer.recipes.lm_loss import streamline
 
 TINY = "tiny"  # a GPT-2 of half a million weights, which needs no download
 BYTES = "bytes"  # a tokenizer with one token for each byte
@@ -67,8 +68,7 @@ def load_model(arch: str, config: Any, pretrained: bool) -> Any:
 
 
 def _for_training(model: Any) -> Any:
-    # transformers guesses it from the class's name. For GPT-2 it can't, and then warns inside the compiled step.
-    model.loss_type = getattr(model, "loss_type", None) or "ForCausalLM"
+    streamline(model)
     return model.train()
 
 

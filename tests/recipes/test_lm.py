@@ -1,3 +1,4 @@
+import copy
 import gzip
 import json
 import math
@@ -11,7 +12,7 @@ import torch
 from tests.running import assert_same_weights, command, train
 from trainer import UserError
 from trainer.config import compose
-from trainer.recipes import lm_files, lm_text
+from trainer.recipes import lm_files, lm_loss, lm_text
 
 DOCUMENTS = ["Zoë's first\ntext", "the second \u2028 one"]
 TINY = {"model_type": "llama", "hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 1}
@@ -147,3 +148,52 @@ def test_pre_training_then_exporting_and_fine_tuning(transformers):
     tuned = train(f"{job} recipe.arch=exported optim.lr=0 data.path=file://{Path.cwd()}/*.bin", folder="tuned")
     assert tuned.summary["metrics"]["perplexity"] == pytest.approx(perplexity, rel=1e-4)
     assert "Scoring 18 samples" in command(["evaluate", "run", "data.path=train.bin"]).output
+
+
+SMALL = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
+SMALL |= {"num_key_value_heads": 1, "head_dim": 8, "vocab_size": 32, "pad_token_id": None, "initializer_range": 0.5}
+
+
+def plain_and_streamlined(transformers, kind, **options):
+    config = transformers.AutoConfig.for_model(kind, **SMALL, **options)
+    plain = transformers.AutoModelForCausalLM.from_config(config).eval()
+    streamlined = copy.deepcopy(plain)
+    lm_loss.streamline(streamlined)
+    return plain, streamlined
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        *((kind, {}) for kind in lm_loss.PLAIN_HEADS),
+        ("mistral", {"sliding_window": 3}),
+        ("gemma2", {"sliding_window": 3, "final_logit_softcapping": 2.0}),
+        ("llama", {"attn_implementation": "eager"}),
+    ],
+)
+def test_the_streamlined_loss_is_the_models_own(transformers, kind, options):
+    plain, streamlined = plain_and_streamlined(transformers, kind, **options)
+    tokens = torch.randint(32, (2, 9))
+    losses = [plain(input_ids=tokens, labels=tokens).loss, lm_loss.next_token_loss(streamlined, tokens)]
+    gradients = [
+        torch.autograd.grad(loss, list(model.parameters()))
+        for loss, model in zip(losses, (plain, streamlined), strict=True)
+    ]
+    torch.testing.assert_close(*losses)
+    torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-4)
+
+    packed = {"input_ids": tokens, "position_ids": torch.arange(9)[None] % 4, "use_cache": False}
+    torch.testing.assert_close(streamlined(**packed).logits, plain(**packed).logits, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.slow
+def test_the_compiled_loss_is_one_graph_with_no_mask_and_no_logits(transformers, request):
+    request.addfinalizer(torch.compiler.reset)  # Other tests count FLOPs, which needs a process that has not compiled.
+    graphs = []
+    _, model = plain_and_streamlined(transformers, "gpt2")
+    model.forward = torch.compile(model.forward, backend=lambda graph, _: graphs.append(graph) or graph)
+    lm_loss.next_token_loss(model, torch.randint(32, (2, 9)))
+    (nodes,) = [list(graph.graph.nodes) for graph in graphs]
+    attentions = [node.kwargs for node in nodes if node.target is torch.nn.functional.scaled_dot_product_attention]
+    assert [(given["attn_mask"], given["is_causal"]) for given in attentions] == [(None, True)] * 2
+    assert len(nodes[-1].args[0]) == 1
