@@ -89,7 +89,7 @@ def test_cudnns_lstm_is_counted_and_grouped_query_attention_is_never_miscounted(
     query, shared = (torch.randn(2, heads, 32, 64, device="cuda", dtype=torch.bfloat16) for heads in (4, 2))
     with FlopCounter() as counter:
         scaled_dot_product_attention(query, shared, shared, enable_gqa=True)
-    assert counter.missed_some or counter.flops.total() == 2 * 2 * (2 * 4) * 32 * 32 * 64
+    assert counter.flops.total() == 2 * 2 * (2 * 4) * 32 * 32 * 64
 
 
 def test_attention_is_counted_on_the_cpu_and_a_sparse_matrixs_zeros_arent():
@@ -97,6 +97,17 @@ def test_attention_is_counted_on_the_cpu_and_a_sparse_matrixs_zeros_arent():
         scaled_dot_product_attention(*torch.randn(3, 2, 4, 32, 16))
         torch.eye(100).to_sparse() @ torch.ones(100, 8)
     assert counter.flops.total() == 2 * 2 * (2 * 4) * 32 * 32 * 16 and not counter.missed_some
+
+
+def test_heads_that_share_keys_count_as_much_as_those_that_dont():
+    counts = []
+    for heads in (4, 2):
+        query = torch.randn(2, 4, 32, 16, requires_grad=True)
+        with FlopCounter() as counter:
+            scaled_dot_product_attention(query, *torch.randn(2, 2, heads, 32, 16), enable_gqa=True).sum().backward()
+        counts.append(counter.flops.total())
+    assert counts[1] == pytest.approx(counts[0], rel=0.2)  # An older torch has other kernels for them.
+    assert not counter.missed_some
 
 
 def test_a_formula_that_refuses_a_shape_spoils_the_count_and_not_the_step(monkeypatch):

@@ -38,9 +38,18 @@ def count_flops(operator: Any, args: Sequence[Any], kwargs: dict[str, Any], resu
             return _convolution_backward(*args)
         if operator in _RECURRENT_PASSES:
             return _RECURRENT_PASSES[operator] * _recurrent(*args)
+        if "scaled_dot_product" in operator.__name__:
+            args = _with_all_heads(args, query_at=int("backward" in operator.__name__))
         return int(flop_registry[operator](*args, **kwargs, out_val=result))
-    except Exception:  # Formulas refuse shapes that kernels take, such as grouped-query attention in torch 2.11.
+    except Exception:  # Formulas refuse some shapes that kernels take.
         return None
+
+
+def _with_all_heads(args: Sequence[Any], query_at: int) -> list[Any]:
+    """Keys and values that heads share cost as much as if each had its own. torch 2.11's formula refuses them."""
+    query, key, value = args[query_at : query_at + 3]
+    repeated = [torch.empty((*query.shape[:2], *shared.shape[2:]), device="meta") for shared in (key, value)]
+    return [*args[: query_at + 1], *repeated, *args[query_at + 3 :]]
 
 
 def _convolution_backward(gradient: torch.Tensor, inputs: torch.Tensor, weight: torch.Tensor, *rest: Any) -> int:
