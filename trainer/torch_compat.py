@@ -6,14 +6,16 @@ A test keeps such names out of the other modules.
 
 import ctypes
 import functools
+import logging
 import sys
-from collections.abc import Callable, Iterable
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from types import CodeType
 from typing import Any
 
 import torch
 import torch._dynamo
+import torch._functorch.config
 import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
@@ -130,6 +132,13 @@ cudnn_rnn = torch.ops.aten._cudnn_rnn
 cudnn_rnn_backward = torch.ops.aten._cudnn_rnn_backward
 
 
+def fake_tensor_mode() -> Any:
+    """Within it, tensors have shapes and no data. Its `from_tensor` makes such a one of a real one."""
+    from torch._subclasses.fake_tensor import FakeTensorMode
+
+    return FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False)
+
+
 def has_dispatch_mode() -> bool:
     return torch._C._len_torch_dispatch_stack() > 0
 
@@ -145,6 +154,43 @@ compile_callbacks = torch._dynamo.callback_handler
 CompiledModule = torch._dynamo.eval_frame.OptimizedModule
 COMPILED_MODULES_CALL = "torch._dynamo.eval_frame:OptimizedModule.__call__"
 frame_compiler = torch._C._dynamo.eval_frame.get_eval_frame_callback  # It returns None outside of compiled code.
+CACHEABLE_FUNCTIONS = "unsafe_marked_cacheable_functions"  # an option of Inductor's: {function's name: its version}
+
+
+def inductor(graph: torch.fx.GraphModule, inputs: Any, options: dict[str, Any]) -> Any:
+    """What torch.compile's default backend does."""
+    from torch._inductor.compile_fx import compile_fx
+
+    return compile_fx(graph, inputs, config_patches=options)
+
+
+_EARLY_BACKWARD = "force_non_lazy_backward_lowering"
+CAN_COMPILE_BACKWARD_EARLY = hasattr(torch._functorch.config, _EARLY_BACKWARD)  # torch 2.8 can't.
+
+
+def compiling_backward_early() -> Any:
+    """A context in which a graph's backward is compiled with its forward, and not when it first runs."""
+    return torch._functorch.config.patch({_EARLY_BACKWARD: True} if CAN_COMPILE_BACKWARD_EARLY else {})
+
+
+@contextmanager
+def eager_where_compile_fails(report: Callable[[BaseException], None]) -> Iterator[None]:
+    """Within it, a function that fails to compile runs eagerly, and `report` gets the error in place of torch's log."""
+
+    def is_logged(record: logging.LogRecord) -> bool:
+        error = record.exc_info and record.exc_info[1]
+        if error and record.levelno == logging.WARNING:
+            report(error)
+            return False
+        return True
+
+    log = logging.getLogger("torch._dynamo.convert_frame")
+    log.addFilter(is_logged)
+    try:
+        with torch._dynamo.config.patch(suppress_errors=True), compiling_backward_early():
+            yield
+    finally:
+        log.removeFilter(is_logged)
 
 
 def never_compile(code: CodeType) -> None:

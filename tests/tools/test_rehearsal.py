@@ -184,11 +184,13 @@ def test_an_fsdp_rehearsal_says_whether_it_fits_and_models_nothing():
     alone = job(2560)
     record = rehearsed(8, 2048)
     record.facts.strategy = "fsdp"
+    record.facts.predicted_peak_gb = 31.0
     answers = {30.1: "It fits: its peak is 30.1 GB of this card's 80.0.", 78: "It only just fits"}
     for peak, answer in answers.items():
         record.ranks[0].memory = {"gpu_peak_gb": peak, "gpu_limit_gb": 80.0}
         (table,) = rehearsal_tables([make_rehearsal([record], make_curve([alone]).points[0], alone, None, None)])
         assert answer in table.explanation and "neither measured nor modelled" in table.explanation
+        assert "predicted for a GPU is 31.0 GB" in table.explanation
 
 
 @pytest.mark.slow
@@ -196,7 +198,7 @@ def test_a_model_too_large_for_one_device_is_still_rehearsed_with_its_shards():
     Path("large.py").write_text(TOO_LARGE)
     job = ["recipe=large", "strategy=fsdp", "train.batch_size=16", "train.clip_norm=1"]
     output = command(["scale", *job, "scale.world_sizes=[1]", "scale.rehearse=[16]", *QUICK]).output
-    assert "Only the rehearsals ran" in output and "fsdp x 16, batch 16: The rank does" in output
+    assert "Only the rehearsals ran" in output and "fsdp x 16, batch 16: The peak that was predicted" in output
     log = max(Path("run/trials").iterdir()) / "output.log"
     assert "over 8 rank(s), and each of the 2 nodes has a copy" in log.read_text()
     assert Path("rows").read_text() == "1 of 7"
@@ -207,6 +209,7 @@ def test_a_model_too_large_for_one_device_is_still_rehearsed_with_its_shards():
 def test_one_gpu_rehearses_fsdp():
     result = train("recipe=layered strategy=fsdp train.batch_size=16 trial.seconds=1 trial.rehearse=8")
     assert read_records(result.folder).ranks[0].memory["gpu_peak_gb"] and result.summary["measured_steps"] >= 4
+    assert result.summary["predicted_peak_gb"], result.output
 
 
 @pytest.mark.gpu

@@ -59,6 +59,7 @@ class Sharding(Whole):
         self, models: list[nn.Module], block_classes: Any, shard_ranks: int, group: Group, device: torch.device
     ) -> None:
         """A set of `shard_ranks` neighbouring ranks holds each weight once."""
+        self.shard_ranks = shard_ranks
         self.order = BlockOrder(group)
         self.blocks: list[Any] = []
         self.roots: list[Any] = []
@@ -68,7 +69,7 @@ class Sharding(Whole):
         mesh = _mesh(shard_ranks, group, device)
         for model in models:
             _check_parameters(model)
-            self._shard(model, _without_tied(find_blocks(model, block_classes), model), mesh, device)
+            self._shard(model, sharded_blocks(model, block_classes), mesh, device)
         if not self.blocks and block_classes == "auto":
             notice(
                 "The model has no repeated blocks, so FSDP gathers all its weights at once. "
@@ -105,6 +106,8 @@ class Sharding(Whole):
         """One block at a time, so that the whole model is never on the device."""
         from torch.distributed.fsdp import fully_shard  # It takes a second to import.
 
+        # On a single rank, freeing a block after forward would only have backward copy it again.
+        options: dict[str, Any] = {"reshard_after_forward": False} if self.shard_ranks == 1 else {}
         root = Root(model)
         for module in [*blocks, root]:
             module.to(device)
@@ -112,7 +115,7 @@ class Sharding(Whole):
             for parameter in unsharded:
                 parameter.data = parameter.data.contiguous()
             self._plain_group.copy_from_first([*unsharded, *module.buffers()])
-            fully_shard(module, mesh=mesh)
+            fully_shard(module, mesh=mesh, **options)
         for block in blocks:
             block.register_forward_pre_hook(partial(self._before_block, len(self.blocks)), prepend=True)
             block.register_forward_pre_hook(partial(self.order.follow_gradients, len(self.blocks)))
@@ -176,8 +179,8 @@ def _check_parameters(model: nn.Module) -> None:
             )
 
 
-def _without_tied(blocks: list[nn.Module], model: nn.Module) -> list[nn.Module]:
-    """A weight that is also used outside its block has to stay with the root."""
+def sharded_blocks(model: nn.Module, block_classes: Any) -> list[nn.Module]:
+    """Those that are gathered on their own. A weight that is also used outside its block has to stay with the root."""
 
     def uses(module: nn.Module) -> Counter[nn.Parameter]:
         return Counter(parameter for _, parameter in module.named_parameters(remove_duplicate=False))
@@ -186,6 +189,6 @@ def _without_tied(blocks: list[nn.Module], model: nn.Module) -> list[nn.Module]:
     places = Counter(module for _, module in model.named_modules(remove_duplicate=False))
     return [
         block
-        for block in blocks
+        for block in find_blocks(model, block_classes)
         if all(everywhere[parameter] == count * places[block] for parameter, count in uses(block).items())
     ]

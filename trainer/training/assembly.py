@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -48,6 +49,7 @@ from trainer.training.inputs import validations_left
 from trainer.training.job import Job
 from trainer.training.lookahead import Lookahead
 from trainer.training.loop import Loop
+from trainer.training.memory_forecast import MemoryForecast, wants_forecast
 from trainer.training.model_memory import room_to_build
 from trainer.training.parallelism import build_strategy, shard_if_asked
 from trainer.training.pictures import Pictures
@@ -80,6 +82,7 @@ def assemble_loop(
     # Workers are forked first: one forked later would inherit the locks and pipes of the monitor's threads.
     feed = stack.enter_context(closing(job.inputs.training_feed(plan, progress)))
     validation_feed = _open_validation_feed(job, progress, stack)
+    forecast = MemoryForecast(job, stack) if wants_forecast(job) else None
 
     monitor = Monitor(
         job.model,
@@ -135,6 +138,9 @@ def assemble_loop(
     elif not plan.limits.by_clock:
         _check_that_nothing_needs_validation(job, schedule)
     scalers = [update.scaler for update in step.updates if update.scaler.is_enabled()]
+    forecast_memory = None
+    if forecast and isinstance(weights, Sharding):
+        forecast_memory = partial(forecast.report, shard_ranks=weights.shard_ranks, monitor=monitor)
 
     stop = stack.enter_context(catching_signals())
     job.group.gather(None)  # No rank trains until all of them catch signals.
@@ -143,6 +149,7 @@ def assemble_loop(
         state,
         cache_filling=feed.fill_cache(),
         feed=TrialFeed(feed, config.trial, monitor, job.group) if plan.limits.by_clock else feed,
+        forecast_memory=forecast_memory,
         before_step=before_step,
         schedule=schedule,
         runner=runner,

@@ -1,7 +1,7 @@
 """The training loop: for each batch a step, its log, and now and then a checkpoint."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 import torch.distributed as dist
@@ -32,6 +32,7 @@ class Loop:
     state: TrainingState
     cache_filling: Iterable[None]
     feed: Iterable[Batch]
+    forecast_memory: Callable[[Batch], None] | None  # until it has been given the first batch
     before_step: BeforeStep | None
     schedule: Schedule
     runner: StepRunner
@@ -82,6 +83,9 @@ class Loop:
         if self._is_over():
             return True
         for batch in self._batches():
+            if self.forecast_memory:
+                self.forecast_memory(batch)
+                self.forecast_memory = None
             self._retry_early_validation()
             self._call_before_step()
 

@@ -226,6 +226,7 @@ class RunFacts:
     idle_gpus: list[int] = field(default_factory=list)  # the host's GPUs that the run doesn't use
     gpu_problem: str | None = None  # why the host's GPUs can't be used
     rehearsed_ranks: int | None = field(default=None, kw_only=True)  # It ran alone, as rank 0 of so many.
+    predicted_peak_gb: float | None = field(default=None, kw_only=True)  # of a rank's GPU memory, under FSDP
     kept_on_cpu: str | None = None  # the part of an ImageFolder that the GPU can't stand in for
     cache_would_pay: bool = False  # It is off, and the decoded images would fit and be used again.
     gpu_cure: str | None = None  # for gpu_problem

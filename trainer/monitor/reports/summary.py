@@ -23,6 +23,7 @@ def summarize(run: RunRecord) -> dict[str, Any]:
         "strategy": run.facts.strategy,
         "world_size": run.facts.world_size,
         "rehearsed_ranks": run.facts.rehearsed_ranks,
+        "predicted_peak_gb": run.facts.predicted_peak_gb,
         "steps": run.step,
         "samples_per_second": run.samples_per_second or None,
         "steps_per_second": step_rate([rank.tally for rank in run.ranks]),

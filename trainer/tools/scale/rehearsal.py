@@ -50,6 +50,7 @@ class Rehearsal:
     notes: list[str]
     strategy: str = "ddp"
     item_name: str = "items"
+    predicted_peak_gb: float | None = None  # of the rank's GPU memory, before its first step; only under FSDP
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "Rehearsal":
@@ -176,6 +177,7 @@ def _unmodelled(runs: list[RunRecord]) -> Rehearsal:
         notes=_notes(run, runs),
         strategy=facts.strategy,
         item_name=facts.item_name,
+        predicted_peak_gb=facts.predicted_peak_gb,
     )
 
 

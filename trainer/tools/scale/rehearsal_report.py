@@ -45,6 +45,8 @@ def _fit_and_rate(rehearsal: Rehearsal) -> list[str]:
         is_tight = rank.gpu_peak_gb > TIGHT_FIT * rank.gpu_limit_gb
         answer = "It only just fits, and NCCL's buffers may not" if is_tight else "It fits"
         sentences.append(f"{answer}: its peak is {rank.gpu_peak_gb:.1f} GB of this card's {rank.gpu_limit_gb:.1f}.")
+    if rehearsal.predicted_peak_gb:
+        sentences.append(f"The peak that was predicted for a GPU is {rehearsal.predicted_peak_gb:.1f} GB.")
     if rank.items_per_second:
         utilization = f", at an MFU of {rank.mfu:.0%}" if rank.mfu else ""
         sentences.append(f"The rank does {rate_text(rank.items_per_second)} {rehearsal.item_name}/s{utilization}.")
