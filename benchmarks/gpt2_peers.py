@@ -1,6 +1,10 @@
-"""GPT-2 as other tools train it, and written by hand. Each function returns its stopwatch, which counts tokens."""
+"""GPT-2 as other tools train it, and written by hand. Each function returns its stopwatch, which counts tokens.
+
+`benchmarks.gpt2` runs this file once for each of them.
+"""
 
 import math
+import sys
 import tempfile
 from itertools import repeat
 from pathlib import Path
@@ -14,6 +18,8 @@ from torch.nn.functional import cross_entropy, scaled_dot_product_attention
 from torch.utils.data import DataLoader
 
 from benchmarks.harness import Stopwatch, fit_lightning
+from trainer import torch_compat
+from trainer.speedups.compiler import stop_compile_workers
 
 # Without a GPU, a tiny model only shows that the benchmark runs.
 DEVICE = "cuda" if torch.cuda.device_count() else "cpu"
@@ -144,3 +150,29 @@ def _adamw(model: nn.Module) -> torch.optim.Optimizer:
 
 def _stopwatch() -> Stopwatch:
     return Stopwatch(10, 50, BATCH * LENGTH)
+
+
+def main(name: str, folder: Path) -> None:
+    """Compile, say so with a file, and wait for the end of the standard input. Then train, and write the rate."""
+
+    def wait_for_turn(*_: Any) -> None:
+        if not sys.stdin.closed:
+            torch.cuda.empty_cache()
+            (folder / f"{name}.compiled").touch()
+            sys.stdin.read()
+            sys.stdin.close()
+
+    tokens = folder / "train.bin"
+    measure = {
+        "hand_written": hand_written,
+        "hugging_face": lambda: with_hugging_face(tokens),
+        "lightning": lambda: with_lightning(tokens),
+    }
+    torch_compat.compile_callbacks.register_end_callback(wait_for_turn)
+    with torch_compat.compiling_backward_early():  # The code is the same, and no activations are held meanwhile.
+        (folder / f"{name}.rate").write_text(str(measure[name]().rate))
+    stop_compile_workers()
+
+
+if __name__ == "__main__":
+    main(sys.argv[1], Path(sys.argv[2]))
