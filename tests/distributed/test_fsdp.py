@@ -16,7 +16,7 @@ from tests.folders import FIXTURES, USER_RECIPES
 from tests.reference import SGD
 from tests.running import assert_same_weights, command, train, train_on_two_nodes
 from tests.user_recipes.tokens import sentences
-from trainer import UserError
+from trainer import UserError, torch_compat
 from trainer.checkpoint.reader import load_checkpoint
 from trainer.checkpoint.shards import remove_unused_shards
 from trainer.config.schema import Config, SpeedConfig
@@ -144,6 +144,21 @@ def test_no_shards_are_deleted_while_a_checkpoint_cant_be_read():
     torch.save({"shards": "others"}, "last.pt")
     remove_unused_shards(Path())
     assert not shards.exists()
+
+
+@slow
+@pytest.mark.skipif(not torch_compat.CAN_COMPILE_BACKWARD_EARLY, reason="this torch compiles backward when it runs")
+def test_blocks_and_head_are_compiled_once_and_one_ranks_failure_leaves_all_eager():
+    job = f"{SGD} recipe=compiled_layers train.batch_size=12 train.max_steps=5 train.validate_every=0"
+    compiled = train(f"{job} strategy=fsdp speed.compile=true", folder="compiled")
+    assert Path("graphs0").read_text().split() == ["block", "loss"]
+    assert compiled.summary["settings"]["compile"]["value"] is True
+
+    failed = train(f"{job} strategy=fsdp speed.compile=true recipe.fails_on=1", 2, "failed")
+    assert "compile=false: it failed" in failed.output and "Traceback" not in failed.output
+    expected = train(job).checkpoint()["model"]
+    for run in (compiled, failed):
+        assert_same_weights(load_checkpoint(run.folder / "checkpoints/last.pt")["model"], expected)
 
 
 @slow

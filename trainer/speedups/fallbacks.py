@@ -1,16 +1,19 @@
 """Gives up an automatic setting when a step fails because of it, so that the step can be tried again."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import nn
 
+from trainer import torch_compat
 from trainer.config.schema import Config
 from trainer.data.batches import Batch, samples_in
 from trainer.data.plain_objects import PlainObjects
 from trainer.data.trees import map_tensors
-from trainer.messages import UserError
+from trainer.distributed.group import Group
+from trainer.messages import UserError, notice
 from trainer.monitor import Monitor
 from trainer.optim import match_state_layout
 from trainer.plan.facts import Setting
@@ -25,8 +28,8 @@ from trainer.step.step import Step
 class Fallbacks:
     """The cure for each kind of failure.
 
-    Out of memory: more micro-batches, and then activation checkpointing. A failed compile: eager. A model that calls
-    .view(): the default layout.
+    Out of memory: more micro-batches, and then activation checkpointing. A failed compile: no rewrites, and then eager.
+    A model that calls .view(): the default layout.
     """
 
     def __init__(
@@ -50,6 +53,8 @@ class Fallbacks:
         self._settle = settle
         self._plain_objects = PlainObjects()
         self._is_contiguous = False  # after channels_last was given up
+        self._compile_error: str | None = None  # this rank's first, under FSDP
+        self._has_agreed = False  # on whether the compile worked
         self._blocks = blocks
         self._may_recompute = config.speed.activation_checkpointing == "auto"
         if config.speed.activation_checkpointing is True and not recompute(step.model, blocks):
@@ -63,8 +68,11 @@ class Fallbacks:
         if isinstance(error, torch.OutOfMemoryError):
             recovered = self._replay.make_room() or self._accumulate_more(batch) or self._recompute()
         elif self._compiler.may_have_caused(error, step_number):
-            self._compiler.switch(False)
-            self._settle("compile", Setting(False, f"it failed, so the run is eager: {_first_line(error)}"))
+            if self._compiler.drop_rewrites(step_number):
+                reason = f"the compile failed, and is tried without them: {_first_line(error)}"
+                self._settle("rewrites", Setting((), reason))
+            else:
+                self._give_up_compile(_first_line(error))
             recovered = True
         else:
             recovered = self.change_batches(error, batch)
@@ -72,6 +80,36 @@ class Fallbacks:
             return None
         self._monitor.restart_step()
         return self.adapt(batch)
+
+    @contextmanager
+    def surviving_compile_errors(self) -> Iterator[None]:
+        """Under FSDP a step can't be tried again, so what fails to compile runs eagerly, there and then."""
+        if not (self._compiler.on and self._plan.placement.strategy.value == "fsdp"):
+            yield
+            return
+        try:
+            with torch_compat.eager_where_compile_fails(self._note_compile_error):
+                yield
+        except RuntimeError as error:
+            if not self._has_agreed:
+                error.add_note("This was one of the first compiled steps. To rule that out, set speed.compile=false.")
+            raise
+
+    def agree_on_compile(self, group: Group) -> None:
+        """After the first compiled steps under FSDP: if any rank's compile has failed, all of them go on eagerly."""
+        errors = [error for error in group.gather(self._compile_error) if error]
+        self._has_agreed = True
+        if errors:
+            self._give_up_compile(errors[0])
+
+    def _note_compile_error(self, error: BaseException) -> None:
+        self._compile_error = self._compile_error or _first_line(error)
+        if self._has_agreed:
+            notice(f"A new compile failed, so that part runs eagerly: {_first_line(error)}", every_rank=True)
+
+    def _give_up_compile(self, error: str) -> None:
+        self._compiler.switch(False)
+        self._settle("compile", Setting(False, f"it failed, so the run is eager: {error}"))
 
     def accumulate_at_least(self, count: int, why: str) -> None:
         if count > self._step.accumulate:
@@ -118,6 +156,6 @@ class Fallbacks:
         return True
 
 
-def _first_line(error: Exception) -> str:
+def _first_line(error: BaseException) -> str:
     line = str(error).strip().partition("\n")[0]
     return f"{type(error).__name__}: {line[:200]}"
