@@ -15,6 +15,7 @@ from torchvision.transforms import v2
 
 from benchmarks.harness import Stopwatch, fit_lightning
 from trainer.speedups.compiler import Compiler
+from trainer.speedups.rewrites.backend import REWRITES
 
 # Without a GPU, a tiny batch only shows that the benchmark runs.
 DEVICE = "cuda" if torch.cuda.device_count() else "cpu"
@@ -109,16 +110,17 @@ def hand_tuned(folder: Path, workers: int) -> Stopwatch:
     return _loader_watch(folder, workers).run(loader, step)
 
 
-def ceiling(folder: Path) -> Stopwatch:
+def ceiling(folder: Path, arch: str = "resnet50", batch_size: int = BATCH, steps: int = 40) -> Stopwatch:
     """Plain torch.compile on a batch that stays on the GPU."""
-    return Stopwatch(10, 50, BATCH).run(repeat(_resident_batch(folder)), _compiled_step(folder))
+    batches = repeat(_resident_batch(folder, batch_size))
+    return Stopwatch(max(2, steps // 4), steps, batch_size).run(batches, _compiled_step(folder, arch))
 
 
 def best_ceiling(folder: Path, arch: str = "resnet50") -> Stopwatch:
-    """The fastest step known: compiled, any 7x7 stem folded, with cuDNN's search, and replayed as a CUDA graph."""
+    """The fastest step known: compiled as the trainer does it, with cuDNN's search, and replayed as a CUDA graph."""
     watch = Stopwatch(10, 50, BATCH)
     batch = _resident_batch(folder)
-    step = _compiled_step(folder, arch, folded=True)
+    step = _compiled_step(folder, arch, as_trainer=True)
     for _ in range(3):
         step(batch)
     graph = torch.cuda.CUDAGraph()
@@ -127,19 +129,19 @@ def best_ceiling(folder: Path, arch: str = "resnet50") -> Stopwatch:
     return watch.run(repeat(None), lambda _: graph.replay())
 
 
-def _resident_batch(folder: Path) -> tuple[torch.Tensor, torch.Tensor]:
-    images = torch.randn(BATCH, 3, 224, 224, device=DEVICE, dtype=torch.bfloat16).contiguous(memory_format=NHWC)
-    return images, torch.randint(len(_classes(folder)), (BATCH,), device=DEVICE)
+def _resident_batch(folder: Path, size: int = BATCH) -> tuple[torch.Tensor, torch.Tensor]:
+    images = torch.randn(size, 3, 224, 224, device=DEVICE, dtype=torch.bfloat16).contiguous(memory_format=NHWC)
+    return images, torch.randint(len(_classes(folder)), (size,), device=DEVICE)
 
 
 @cache
-def _compiled_step(folder: Path, arch: str = "resnet50", folded: bool = False) -> Any:
+def _compiled_step(folder: Path, arch: str = "resnet50", as_trainer: bool = False) -> Any:
     """Once each, since a model that is compiled too often falls back to eager."""
     model = _model(folder, arch)
-    if folded:
-        Compiler().compile([model], fold_stems=True, draws=False)
+    if as_trainer:
+        Compiler().compile([model], fold_stems=True, draws=False, rewrites=tuple(REWRITES))
     else:
-        model.forward = torch.compile(model.forward)
+        model.forward = torch.compile(model.forward, dynamic=False)
     return _bf16_step(model)
 
 
@@ -176,7 +178,12 @@ def _bf16_step(model: nn.Module) -> Any:
 
 def _model(folder: Path, arch: str = "resnet50", channels_last: bool = True) -> nn.Module:
     _set_cudnn_search_and_tf32(channels_last)
-    model = torchvision.models.get_model(arch, num_classes=len(_classes(folder))).to(DEVICE)
+    if arch.startswith("timm/"):
+        import timm
+
+        model = timm.create_model(arch.removeprefix("timm/"), num_classes=len(_classes(folder))).to(DEVICE)
+    else:
+        model = torchvision.models.get_model(arch, num_classes=len(_classes(folder))).to(DEVICE)
     return model.to(memory_format=NHWC) if channels_last else model
 
 

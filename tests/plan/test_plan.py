@@ -19,7 +19,8 @@ from trainer.optim import build_optimizer, lr_factor
 from trainer.plan.facts import Machine, Workload
 from trainer.plan.placement import place
 from trainer.plan.plan import make_plan
-from trainer.plan.speed import after_timing
+from trainer.plan.speed import after_timing, rewrites_after_timing
+from trainer.speedups.rewrites.backend import REWRITES
 from trainer.step.model import is_mostly_pointwise
 from trainer.training.image_inputs import cache_filling
 
@@ -78,6 +79,16 @@ def test_a_resnet_50_skips_cudnns_search_and_folds_its_stem_where_that_was_seen_
     with torch.device("meta"):
         models = map(torchvision.models.get_model, ["resnet50", "resnet18", "mobilenet_v2"])
         assert list(map(is_mostly_pointwise, models)) == [True, False, False]
+
+
+def test_rewrites_are_on_where_they_were_seen_to_pay_and_python_has_time_to_launch_them():
+    speed = plan(host(), IMAGES).speed
+    assert speed.rewrites.value == tuple(REWRITES)
+    assert values(host(capability=(8, 0)))["rewrites"] == ()
+    cases = [(0.4, False), (0.9, True), (0.9, False)]
+    assert [bool(rewrites_after_timing(speed, issue, 1, graph).value) for issue, graph in cases] == [True, True, False]
+    chosen = plan(host(capability=(8, 0)), IMAGES, speed__rewrites=("gelu",)).speed
+    assert rewrites_after_timing(chosen, 0.9, 1, graph=False).value == ("gelu",)
 
 
 def test_the_cache_goes_where_it_fits():

@@ -76,6 +76,17 @@ def test_a_failed_compile_falls_back_to_eager():
 
 
 @pytest.mark.slow
+def test_a_compile_that_fails_with_rewrites_is_tried_without_them():
+    breaking = "from trainer.speedups.rewrites import backend as ours\nours.rewrite = None\n"
+    Path("traced.py").write_text(BACKEND.format(body="print('traced'); return graph") + breaking)
+    run = train(f"{SGD} recipe=traced train.max_steps=8 speed.compile=true speed.rewrites=[gelu]")
+    settings = run.summary["settings"]
+    assert (settings["compile"]["value"], settings["rewrites"]["value"]) == (True, [])
+    assert run.output.count("traced\n") == 1
+    assert_same_weights(run.checkpoint()["model"], plain_loop(8)[0])
+
+
+@pytest.mark.slow
 @pytest.mark.gpu
 def test_channels_last_and_cudnn_benchmark_switch_themselves_off():
     settings = train("recipe=convs recipe.ragged=true train.batch_size=8 optim.name=sgd data.workers=1").summary[

@@ -1,8 +1,10 @@
 """Precision, layout and kernels."""
 
 from dataclasses import dataclass
+from typing import get_args
 
-from trainer.config.schema import Config, SpeedConfig
+from trainer import torch_compat
+from trainer.config.schema import Config, Rewrite, SpeedConfig
 from trainer.hardware.gpu import Gpu
 from trainer.plan.facts import Basis, Setting, Workload, choose
 
@@ -30,6 +32,7 @@ class Speed:
     compile: Setting[bool | str]  # "auto" until steps have been timed
     cuda_graph: Setting[bool | str]
     fold_stem: Setting[bool]
+    rewrites: Setting[tuple[str, ...]]
 
 
 def plan_speed(
@@ -60,8 +63,9 @@ def plan_speed(
         graph = _unavailable(graph, "not captured under dp")
     elif strategy == "fsdp":
         graph = _unavailable(graph, "not captured under fsdp")
-        if compile_.value == "auto":
-            compile_ = Setting(False, "under fsdp a compile that fails ends the run; speed.compile=true tries it")
+        if compile_.value == "auto" and not torch_compat.CAN_COMPILE_BACKWARD_EARLY:
+            reason = "with this torch, a compile that fails under fsdp may end the run; speed.compile=true tries it"
+            compile_ = Setting(False, reason)
 
     return Speed(
         precision=precision,
@@ -71,6 +75,7 @@ def plan_speed(
         compile=compile_,
         cuda_graph=graph,
         fold_stem=_fold_stem(speed, gpu, work, precision.value),
+        rewrites=_rewrites(speed, gpu, precision.value),
     )
 
 
@@ -118,6 +123,19 @@ def after_timing(
     return Setting(repays, f"about {seconds_left / 60:.1f} min of steps remain, {verdict} a compile"), graph
 
 
+def rewrites_after_timing(
+    speed: Speed, issue_seconds: float, step_seconds: float, graph: bool
+) -> Setting[tuple[str, ...]]:
+    """Their kernels take Python longer to launch than Inductor's, which matters if Python sets the pace."""
+    if (
+        speed.rewrites.value
+        and not (speed.rewrites.is_users or graph)
+        and issue_seconds > COMPILED_SHARE * step_seconds
+    ):
+        return Setting((), "with no CUDA graph, Python's time limits the step")
+    return speed.rewrites
+
+
 def _precision(speed: SpeedConfig, gpu: Gpu | None, work: Workload) -> Setting[str]:
     if work.float64_model:
         return choose(speed.precision, "fp64", "the model's parameters are float64")
@@ -158,6 +176,12 @@ def _fold_stem(speed: SpeedConfig, gpu: Gpu | None, work: Workload, precision: s
     if gpu and gpu.capability[0] == 9 and precision == "bf16":
         return choose(speed.fold_stem, True, "once compiled; cuDNN's bf16 kernels for three channels are slow")
     return choose(speed.fold_stem, False, "it is known to pay only in bf16 on compute capability 9")
+
+
+def _rewrites(speed: SpeedConfig, gpu: Gpu | None, precision: str) -> Setting[tuple[str, ...]]:
+    if gpu and gpu.capability[0] == 9 and precision == "bf16":
+        return choose(speed.rewrites, get_args(Rewrite), "once compiled, where the model has them")
+    return choose(speed.rewrites, (), "they are known to pay only in bf16 on compute capability 9")
 
 
 def _left_to_timing(configured: bool | str, gpu: Gpu | None, total_steps: int | None) -> Setting[bool | str]:

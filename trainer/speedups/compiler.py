@@ -1,8 +1,9 @@
 """torch.compile that can be switched on and off, and leaves the model's class and state dict as they are."""
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from types import MethodType
 from typing import Any
 
@@ -11,6 +12,7 @@ import torch
 from torch import nn
 
 from trainer import torch_compat
+from trainer.speedups.rewrites.backend import Rewriting
 from trainer.speedups.stem import folded_forward, is_stem
 
 
@@ -22,15 +24,26 @@ class Compiler:
         self._compiled_at = 0
         self._fast: dict[nn.Module, Any] = {}
         self._eager: dict[nn.Module, Any] = {}
+        self._compile_plainly: Callable[[int], None] | None = None
 
-    def compile(self, modules: list[nn.Module], fold_stems: bool, draws: bool, step_number: int = 0) -> None:
+    def compile(
+        self,
+        modules: list[nn.Module],
+        fold_stems: bool,
+        draws: bool,
+        step_number: int = 0,
+        rewrites: tuple[str, ...] = (),
+    ) -> None:
         """Switch compiled code on for `modules`. torch does the work in their next call.
 
-        `draws` says that the model uses random numbers.
+        `draws` says that the model uses random numbers. `rewrites` are names in rewrites/backend.py.
         """
         self._compiled_at = step_number
+        self._compile_plainly = partial(self.compile, modules, fold_stems, draws) if rewrites else None
         # Inductor's own generator gives other numbers, and a resumed run's first steps are eager.
         options: dict[str, Any] = {"options": {"fallback_random": True}} if draws else {}
+        if rewrites:
+            options["backend"] = Rewriting(tuple(rewrites))
         parts = dict.fromkeys(part for module in modules for part in _callable_parts(module))
         self._fast = {}
         if fold_stems:
@@ -41,6 +54,14 @@ class Compiler:
             self._fast[part] = torch.compile(forward, **options)
         self._eager = {module: vars(module).get("forward") for module in self._fast}
         self.switch(True)
+
+    def drop_rewrites(self, step_number: int) -> bool:
+        """Compile again without them. False if there are none."""
+        if self._compile_plainly is None:
+            return False
+        self.switch(False)
+        self._compile_plainly(step_number)
+        return True
 
     def may_have_caused(self, error: Exception, step_number: int) -> bool:
         """A compiled model's first steps can fail with any kind of error."""

@@ -21,8 +21,9 @@ from trainer.messages import notice
 from trainer.monitor import Monitor
 from trainer.plan.facts import Basis, Setting
 from trainer.plan.plan import Plan
-from trainer.plan.speed import after_timing
+from trainer.plan.speed import after_timing, rewrites_after_timing
 from trainer.recipe import Recipe
+from trainer.speedups.around_gathers import parts_to_compile
 from trainer.speedups.compiler import Compiler
 from trainer.speedups.fallbacks import Fallbacks
 from trainer.speedups.graph_check import FIRST_CHECKS
@@ -40,7 +41,7 @@ class Stage(Enum):
     WARM_UP = auto()  # lets cuDNN and the allocator settle
     TIMING = auto()  # measures Python's time and the GPU's
     INSPECTION = auto()  # looks for what a CUDA graph would get wrong
-    COMPILE = auto()  # the first steps of the compiled model, before a graph captures it
+    COMPILE = auto()  # the first steps of the compiled model, before a graph captures it or ranks agree on it
     REPLAY = auto()  # captures the step as a CUDA graph, and replays that
     EAGER = auto()  # plain steps, of the compiled model if there is one
 
@@ -61,6 +62,7 @@ class StepRunner:
         self._plan = plan
         self._group = group
         self._monitor = monitor
+        self._is_sharded = plan.placement.strategy.value == "fsdp"
         self._generators = [torch.cuda.default_generators[index] for index in plan.placement.devices]
         self._compiler = Compiler()
         self._replay = Replay(step, recipe, self._compiler, monitor)
@@ -139,12 +141,16 @@ class StepRunner:
                 exchange_seconds = self._replay.agree(self._group)
                 return self._choose_speedups(exchange_seconds)
             case _:
+                if self._is_sharded:
+                    self.fallbacks.agree_on_compile(self._group)
                 return self._last_stage()
 
     def _after_first_step(self) -> Stage:
         speed = self._plan.speed
         if speed.compile.value is True:
             self._compile()
+            if self._is_sharded:
+                return Stage.COMPILE
         if speed.compile.value != "auto" and speed.cuda_graph.value is False:
             return Stage.EAGER
         stages = (Stage.WARM_UP, Stage.TIMING, Stage.INSPECTION)
@@ -187,17 +193,23 @@ class StepRunner:
         notice("Compiling the model. The first time, a large one takes a minute or two.")
         self._monitor.extend_warmup(3)
         modules = [update.module for update in self._step.updates]
-        if self._plan.placement.strategy.value == "fsdp" and self._blocks:  # The gathers between them stay eager.
-            modules = self._blocks
+        if self._is_sharded:
+            modules = parts_to_compile(modules, self._blocks)
+        torch.cuda.empty_cache()  # The eager steps' blocks have other sizes than the compiled ones will need.
+        speed = self._plan.speed
+        rewrites = rewrites_after_timing(speed, self._issue_seconds, self._step_seconds, self._graph.value)
+        if rewrites != speed.rewrites:
+            self._settle("rewrites", rewrites)
         try:
-            self._compiler.compile(modules, self._plan.speed.fold_stem.value, self._is_random, self._number)
+            self._compiler.compile(modules, speed.fold_stem.value, self._is_random, self._number, rewrites.value)
         except RuntimeError as error:
             self._settle("compile", Setting(False, f"it isn't available: {error}"))
 
     def _eager_step(self, batch: Batch, weights: Weights | None) -> Losses:
         seed_cpu_generators(self._seed_devices())
         self._note_shapes(batch)
-        return self._step(batch, weights, self._recover)
+        with self.fallbacks.surviving_compile_errors():
+            return self._step(batch, weights, self._recover)
 
     def _first_step(self, batch: Batch, weights: Weights | None) -> Losses:
         seed_cpu_generators(self._seed_devices())
