@@ -24,6 +24,8 @@ from torch.utils import _python_dispatch, _pytree
 # Tensors and layers
 copy_all = torch._foreach_copy_  # (targets, sources), in one kernel
 lerp_all = torch._foreach_lerp_
+multiply_all = torch._foreach_mul_
+FUSED_ADAMS = ("_fused_adam_", "_fused_adamw_")  # in torch; each takes lists of tensors, and then only keywords
 tree_leaves = _pytree.tree_leaves
 BatchNorm = nn.modules.batchnorm._BatchNorm  # the base of all its kinds, as is the next
 Dropout = nn.modules.dropout._DropoutNd
@@ -221,9 +223,10 @@ WAITS_FOR_OTHER_RANKS = (
 )
 
 
-# Where FSDP starts a collective, which on a CPU also waits for it, and where it waits on a GPU.
+# Where FSDP starts a gather, which only on a CPU also waits for it.
+FSDP_GATHER = "torch.distributed.fsdp._fully_shard._fsdp_param_group:FSDPParamGroup.unshard"
+# Where it waits on any device.
 FSDP_EXCHANGES = (
-    "torch.distributed.fsdp._fully_shard._fsdp_param_group:FSDPParamGroup.unshard",
     "torch.distributed.fsdp._fully_shard._fsdp_param_group:FSDPParamGroup.wait_for_unshard",
     "torch.distributed.fsdp._fully_shard._fsdp_param_group:FSDPParamGroup.post_backward",
     "torch.distributed.fsdp._fully_shard._fsdp_state:FSDPState._root_post_backward_final_callback",

@@ -23,6 +23,7 @@ class BlockOrder:
         self._digest = 0  # of all that this rank has done
         self._gradients = 0  # a digest of which weights have got one in this backward pass, in any order
         self._followed: set[nn.Parameter] = set()
+        self._wholly_followed: set[nn.Module] = set()
 
     @property
     def is_strict(self) -> bool:
@@ -35,8 +36,13 @@ class BlockOrder:
     @torch.compiler.disable
     def follow_gradients(self, block: int, module: nn.Module, *_: Any) -> None:
         """A hook for when the module's weights are gathered. Their exchange mixes them up if ranks use other ones."""
-        for position, parameter in enumerate(module.parameters()):
-            if parameter.requires_grad and not is_sharded(parameter) and parameter not in self._followed:
+        if module in self._wholly_followed:
+            return
+        gathered = {position: value for position, value in enumerate(module.parameters()) if not is_sharded(value)}
+        if gathered and all(parameter.requires_grad for parameter in gathered.values()):  # None can be unfrozen later.
+            self._wholly_followed.add(module)
+        for position, parameter in gathered.items():
+            if parameter.requires_grad and parameter not in self._followed:
                 self._followed.add(parameter)
                 parameter.register_post_accumulate_grad_hook(partial(self._count_gradient, hash((block, position))))
 

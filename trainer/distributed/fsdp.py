@@ -7,6 +7,8 @@ from typing import Any
 from unittest.mock import patch
 
 import torch
+import torch.distributed as dist
+from torch import nn
 
 from trainer import torch_compat
 from trainer.data.batches import Batch
@@ -65,6 +67,17 @@ class Sharded(Single):
     def finish(self) -> None:
         self._sharding.order.end_step()
 
+    def clip(self, parameters: list[nn.Parameter], max_norm: float) -> None:
+        """As torch does it, but on this rank's parts. Through DTensor, Python would take three times as long."""
+        gradients: list[Any] = [parameter.grad for parameter in parameters if parameter.grad is not None]
+        if not gradients or not all(map(is_sharded, gradients)):
+            return super().clip(parameters, max_norm)
+        parts = [torch_compat.local_part(gradient) for gradient in gradients]
+        squares = nn.utils.get_total_norm(parts).square()
+        mesh = gradients[0].device_mesh
+        dist.all_reduce(squares, group=mesh.get_group(mesh.ndim - 1))  # Any other dimension holds replicas.
+        torch_compat.multiply_all(parts, (max_norm / (squares.sqrt() + 1e-6)).clamp(max=1))
+
     def can_retry(self, in_last_backward: bool) -> bool:
         return False
 
@@ -72,6 +85,22 @@ class Sharded(Single):
 def _shallow_copy(data: Any) -> Any:
     """The loss may take its labels out of the batch."""
     return map_leaves(lambda leaf: leaf, data)
+
+
+@contextmanager
+def adam_on_local_parts() -> Iterator[None]:
+    """Fused Adam treats each number alone, so it can skip DTensor, which takes Python 30 us for each parameter."""
+
+    def on_parts(kernel: Callable[..., None]) -> Callable[..., None]:
+        def call(*lists: list[torch.Tensor], **options: Any) -> None:
+            kernel(*([torch_compat.local_part(tensor) for tensor in tensors] for tensors in lists), **options)
+
+        return call
+
+    with ExitStack() as stack:
+        for name in torch_compat.FUSED_ADAMS:
+            stack.enter_context(patch.object(torch, name, on_parts(getattr(torch, name))))
+        yield
 
 
 @contextmanager
@@ -92,7 +121,7 @@ def timing_exchanges(timeline: Timeline) -> Iterator[None]:
         return call
 
     with ExitStack() as stack:
-        for name in torch_compat.FSDP_EXCHANGES:
+        for name in torch_compat.FSDP_EXCHANGES + (() if timeline.on_gpu else (torch_compat.FSDP_GATHER,)):
             owner, _, attribute = name.rpartition(".")
             stack.enter_context(patch.object(pkgutil.resolve_name(owner), attribute, timed(pkgutil.resolve_name(name))))
         yield

@@ -184,7 +184,7 @@ class Step:
         if self._clip_norm:
             update.scaler.unscale_(update.optimizer)
             parameters = [parameter for group in update.optimizer.param_groups for parameter in group["params"]]
-            nn.utils.clip_grad_norm_(parameters, self._clip_norm)
+            update.strategy.clip(parameters, self._clip_norm)
         update.scaler.step(update.optimizer)
         update.scaler.update()
 

@@ -1,8 +1,10 @@
-"""How the loss is spread over devices. A strategy is five verbs, which `Single` documents."""
+"""How the loss is spread over devices. A strategy is six verbs, which `Single` documents."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
+
+from torch import nn
 
 from trainer.data.batches import Batch
 from trainer.step.loss_parts import Losses
@@ -33,6 +35,10 @@ class Single:
     def finish(self) -> Callable[[], None] | None:
         """After the last backward pass: leave the whole batch's gradient on the model, or return what will."""
         return None
+
+    def clip(self, parameters: list[nn.Parameter], max_norm: float) -> None:
+        """Scale the gradients down to that norm, of all of them together."""
+        nn.utils.clip_grad_norm_(parameters, max_norm)
 
     def can_retry(self, in_last_backward: bool) -> bool:
         """Whether this rank may start the step again, after an error, without the others knowing."""

@@ -4,7 +4,7 @@ from contextlib import ExitStack
 
 from trainer.distributed.data_parallel import DataParallel
 from trainer.distributed.ddp import Distributed
-from trainer.distributed.fsdp import Sharded, timing_exchanges
+from trainer.distributed.fsdp import Sharded, adam_on_local_parts, timing_exchanges
 from trainer.distributed.sharding import Sharding, Whole
 from trainer.messages import notice
 from trainer.monitor import Monitor
@@ -34,6 +34,7 @@ def shard_if_asked(job: Job, ema: MovingAverage | None, monitor: Monitor, stack:
     if config.checkpoint.slim:
         notice("checkpoint.slim has no effect under FSDP.")
     stack.enter_context(timing_exchanges(monitor.timeline))
+    stack.enter_context(adam_on_local_parts())
     return sharding
 
 
