@@ -36,7 +36,8 @@ class Job(NamedTuple):
 
     def trainer_rate(self, seconds: float, overrides: list[str]) -> float:
         model = "recipe=vit_b_16" if self.arch == "vit_b_16" else f"recipe.arch={self._arch_option()}"
-        return with_trainer(self.root, seconds, model, f"train.batch_size={self.batch_size}", *overrides).rate
+        job = [model, "recipe.pretrained=false", f"train.batch_size={self.batch_size}"]
+        return with_trainer(self.root, seconds, *job, *overrides).rate
 
     def plain_rate(self, steps: int = 40) -> float:
         rate = peers.ceiling(self.root / "train", self.arch, self.batch_size, steps).rate

@@ -85,7 +85,7 @@ def test_rewrites_are_on_where_they_were_seen_to_pay_and_python_has_time_to_laun
     speed = plan(host(), IMAGES).speed
     assert speed.rewrites.value == tuple(REWRITES)
     assert values(host(capability=(8, 0)))["rewrites"] == ()
-    cases = [(0.4, False), (0.9, True), (0.9, False)]
+    cases = [(0.3, False), (0.9, True), (0.4, False)]
     assert [bool(rewrites_after_timing(speed, issue, 1, graph).value) for issue, graph in cases] == [True, True, False]
     chosen = plan(host(capability=(8, 0)), IMAGES, speed__rewrites=("gelu",)).speed
     assert rewrites_after_timing(chosen, 0.9, 1, graph=False).value == ("gelu",)
@@ -168,7 +168,9 @@ def test_an_impossible_launch_names_its_cure(machine, changes, cure):
 def test_compile_and_graph_are_decided_by_the_timed_step():
     speed = plan(host()).speed
     decide = lambda *timing: [setting.value for setting in after_timing(speed, *timing)]  # noqa: E731
-    assert decide(0.015, 0.054, 17_000, None) == [True, False]
+    assert decide(0.008, 0.054, 17_000, None) == [True, False]
+    assert decide(0.015, 0.054, 17_000, None) == [True, True]  # Rewritten, BatchNorm takes Python longer.
+    assert not after_timing(plan(host(), speed__rewrites=()).speed, 0.015, 0.054, 17_000, None)[1].value
     assert decide(0.015, 0.054, 1_000, None) == [False, False]
     # Python's 28 ms are under half of this step only until it is compiled.
     assert [decide(0.028, 0.057, steps, None) for steps in (17_000, 1_000)] == [[True, True], [False, False]]

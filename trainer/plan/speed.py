@@ -12,6 +12,7 @@ MIN_STEPS_TO_TIME = 50  # A shorter run is neither compiled nor captured, unless
 COMPILE_REPAID_SECONDS = 300  # A compile takes a minute or so and saves about a quarter of each step.
 GRAPH_SPEEDUP = 3  # A guess, so that a run which a graph makes short isn't compiled as well.
 COMPILED_SHARE = 0.65  # of an eager step's time on the GPU. A compile leaves Python's time much as it was.
+REWRITTEN_ISSUE = 2  # But with BatchNorm rewritten, Python takes this many times as long.
 # Python's time to issue a step, as a share of the step's time. Past the first, a busy loader can leave the GPU waiting
 # for kernels. Past the second, it waits already.
 LAUNCH_BOUND = 0.5
@@ -98,7 +99,8 @@ def after_timing(
         is_long = (steps_left or 0) * step_seconds > COMPILE_REPAID_SECONDS
         will_compile = speed.compile.value == "auto" and is_long
         final_seconds = step_seconds * COMPILED_SHARE if will_compile else step_seconds
-        is_launch_bound = issue_seconds > LAUNCH_BOUND * final_seconds
+        final_issue_seconds = _compiled_issue_seconds(speed, issue_seconds) if will_compile else issue_seconds
+        is_launch_bound = final_issue_seconds > LAUNCH_BOUND * final_seconds
         most_exchange = MAX_EXCHANGE_IF_STARVED if is_starved else MAX_EXCHANGE
         if is_launch_bound and exchange_seconds > most_exchange * step_seconds:
             reason = f"a graph couldn't hide the gradient exchange of {exchange_seconds * 1e3:.1f} ms"
@@ -126,14 +128,16 @@ def after_timing(
 def rewrites_after_timing(
     speed: Speed, issue_seconds: float, step_seconds: float, graph: bool
 ) -> Setting[tuple[str, ...]]:
-    """Their kernels take Python longer to launch than Inductor's, which matters if Python sets the pace."""
-    if (
-        speed.rewrites.value
-        and not (speed.rewrites.is_users or graph)
-        and issue_seconds > COMPILED_SHARE * step_seconds
-    ):
-        return Setting((), "with no CUDA graph, Python's time limits the step")
+    """Faster kernels gain nothing if Python sets the pace, and these take it longer to launch."""
+    is_open = speed.rewrites.value and not speed.rewrites.is_users
+    if is_open and not graph and _compiled_issue_seconds(speed, issue_seconds) > COMPILED_SHARE * step_seconds:
+        return Setting((), "with no CUDA graph, Python's time would limit the step")
     return speed.rewrites
+
+
+def _compiled_issue_seconds(speed: Speed, issue_seconds: float) -> float:
+    rewrites_norms = "batch_norm" in speed.rewrites.value and speed.channels_last.value
+    return issue_seconds * REWRITTEN_ISSUE if rewrites_norms else issue_seconds
 
 
 def _precision(speed: SpeedConfig, gpu: Gpu | None, work: Workload) -> Setting[str]:

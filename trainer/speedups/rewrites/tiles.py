@@ -5,6 +5,7 @@ A program works on tiles of ROWS x COLUMNS. The number of channels is passed in 
 can be read in vectors of eight.
 """
 
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
@@ -58,9 +59,7 @@ class Matrix(NamedTuple):
     @property
     def parts(self) -> int:
         """How many programs share the sum of each channel. They all fit on the GPU at once."""
-        is_gpu = self.device.type == "cuda"
-        multiprocessors = torch.cuda.get_device_properties(self.device).multi_processor_count if is_gpu else 1
-        return max(1, min(PROGRAMS * multiprocessors, MOST_PARTS) // self.strips)
+        return max(1, min(PROGRAMS * _multiprocessors(self.device), MOST_PARTS) // self.strips)
 
     def empty(self, *shape: int) -> Tensor:
         return torch.empty(shape, dtype=torch.float32, device=self.device)
@@ -77,6 +76,11 @@ class Matrix(NamedTuple):
     def _launch(self, function: Any, programs_a_strip: int, tile_rows: int, arguments: tuple[Any, ...]) -> None:
         sizes = (self.rows, self.channels // 8, tile_rows, self.columns)
         function[(programs_a_strip * self.strips,)](*arguments, *sizes, num_warps=WARPS)
+
+
+@cache
+def _multiprocessors(device: torch.device) -> int:
+    return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 1
 
 
 @triton.jit
