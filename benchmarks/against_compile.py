@@ -35,19 +35,19 @@ class Job(NamedTuple):
     root: Path
 
     def trainer_rate(self, seconds: float, overrides: list[str]) -> float:
-        model = "recipe=vit_b_16" if self.arch == "vit_b_16" else f"recipe.arch={self._arch_option()}"
-        job = [model, "recipe.pretrained=false", f"train.batch_size={self.batch_size}"]
-        return with_trainer(self.root, seconds, *job, *overrides).rate
+        return with_trainer(self.root, seconds, *self._model(), f"train.batch_size={self.batch_size}", *overrides).rate
 
     def plain_rate(self, steps: int = 40) -> float:
         rate = peers.ceiling(self.root / "train", self.arch, self.batch_size, steps).rate
         torch.cuda.empty_cache()
         return rate
 
-    def _arch_option(self) -> str:
+    def _model(self) -> list[str]:
         """A model of timm's is given as a folder with its config, so that the hub isn't needed."""
+        if self.arch == "vit_b_16":
+            return ["recipe=vit_b_16"]
         if not self.arch.startswith("timm/"):
-            return self.arch
+            return [f"recipe.arch={self.arch}"]
         import timm
 
         folder = self.root.parent / self.arch
@@ -58,7 +58,7 @@ class Job(NamedTuple):
             "pretrained_cfg": settings.to_dict(remove_source=True) if settings else {},
         }
         (folder / "config.json").write_text(json.dumps(config))
-        return str(folder)
+        return [f"recipe.arch={folder}", "recipe.weights=random"]
 
 
 def compile_all(jobs: list[Job], overrides: list[str]) -> None:
