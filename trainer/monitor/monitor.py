@@ -28,6 +28,7 @@ from trainer.monitor.measure.cpu_readings import CpuReader
 from trainer.monitor.measure.facts import read_rank_facts, refresh_switches
 from trainer.monitor.measure.gpu_readings import GpuReader
 from trainer.monitor.measure.inspection import SYNC_STEP, Inspector
+from trainer.monitor.measure.lull import Lull
 from trainer.monitor.measure.memory_watch import MemoryWatch
 from trainer.monitor.measure.records import RankRecord, RunFacts, RunRecord, Window
 from trainer.monitor.measure.relay import Relay
@@ -129,8 +130,8 @@ class Monitor:
         self._closed = False
 
         self._publisher = self._open_outputs(run_dir, log_to)
-        self._memory = MemoryWatch(devices, self.facts)
-        sensors = [*_start_sensors(gpus, self.facts.cores), self._memory]
+        self._memory = MemoryWatch(devices, self.facts, self.timeline.lull)
+        sensors = [*_start_sensors(gpus, self.facts.cores, self.timeline.lull), self._memory]
         store = self._connect_to_store() if world_size > 1 else None
         trace_file = self._trace_file(store) if profile else None
         self.inspector = Inspector(self.facts, about, self.timeline, model, trace_file)
@@ -396,7 +397,7 @@ class Monitor:
         """Called in the reporter's thread, with every rank's window of the same steps."""
         if self._publisher:
             self.inspector.consider_sampling(self.run.ranks[0])
-            self._publisher.windows(windows, values)
+            self._publisher.windows(windows, values, self.reporter.wait_for_lull)
 
 
 def _rank_and_world_size() -> tuple[int, int]:
@@ -443,11 +444,11 @@ def _first_measured_step(about: RunFacts) -> int:
     return about.first_step + min(WARMUP_STEPS, longest_warmup)
 
 
-def _start_sensors(gpus: list[Gpu], node_cores: int) -> list[Sensor]:
+def _start_sensors(gpus: list[Gpu], node_cores: int, lull: Lull) -> list[Sensor]:
     """Call this in the training thread, whose waits for a core are among the readings."""
     training_thread = threading.get_native_id()
-    sensors = [Sensor(partial(CpuReader, training_thread, all_threads=not gpus, node_cores=node_cores))]
+    sensors = [Sensor(partial(CpuReader, training_thread, all_threads=not gpus, node_cores=node_cores), lull=lull)]
     if gpus:
         uuids = [gpu.uuid for gpu in gpus]
-        sensors.append(Sensor(partial(GpuReader, uuids), lag=NVML_LAG_SECONDS))
+        sensors.append(Sensor(partial(GpuReader, uuids), lag=NVML_LAG_SECONDS, lull=lull))
     return sensors

@@ -68,20 +68,27 @@ class Publisher:
         self._shown_findings: set[tuple[str, int | str | None]] = set()  # cause, and rank or memory
         self._next_memory_check_at = self._started_at
 
-    def windows(self, windows: list[Window], values: dict[str, float]) -> None:
-        """Publish the latest steps, given each rank's window and the means of the logged values."""
+    def windows(
+        self, windows: list[Window], values: dict[str, float], pause: Callable[[], None] = lambda: None
+    ) -> None:
+        """Publish the latest steps, given each rank's window and the means of the logged values.
+
+        `pause` is called before each of the longer jobs, and returns at a good moment for it.
+        """
         self._display.show_steps(windows, values)
         now = time.monotonic()
         measured = self._run.ranks[0].measured
         if measured.wall >= self._next_diagnosis_after and measured.steps >= FIRST_DIAGNOSIS_STEPS:
             self._next_diagnosis_after = measured.wall + min(measured.wall, MAX_SECONDS_BETWEEN_DIAGNOSES)
-            self._publish_diagnosis()
+            self._publish_diagnosis(pause)
         for logger in self._loggers:
             logger.log_steps(windows, values)
         is_short_of_memory = now >= self._next_memory_check_at and self._check_memory()
         if now >= self._next_save_at or is_short_of_memory:
             age = now - self._started_at
             self._next_save_at = now + min(max(MIN_SECONDS_BETWEEN_SAVES, age / 4), MAX_SECONDS_BETWEEN_SAVES)
+            if not is_short_of_memory:
+                pause()
             self._save_records()
 
     def metrics(self, step: int, metrics: dict[str, float]) -> None:
@@ -126,15 +133,18 @@ class Publisher:
         if self._trackers:
             self._trackers.close(findings, has_reports, beat)
 
-    def _publish_diagnosis(self) -> None:
+    def _publish_diagnosis(self, pause: Callable[[], None] = lambda: None) -> None:
         """The loggers get all findings each time, and the terminal only those that it hasn't shown."""
+        pause()
         findings = diagnose(self._run)
         findings = [finding for finding in findings if not self._may_level_off(finding)]
         new = [finding for finding in findings if _identity(finding) not in self._shown_findings]
         self._display.show_findings(new)
         self._shown_findings |= set(map(_identity, new))
         for logger in self._loggers:
+            pause()
             logger.log_diagnosis(findings)
+        pause()
 
     def _may_level_off(self, finding: Finding) -> bool:
         return finding.cause == "memory_growth" and not memory.is_urgent(self._run, finding.memory or "")

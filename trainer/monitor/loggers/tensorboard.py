@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from PIL import Image
 from torch.utils.tensorboard.summary import custom_scalars, hparams, image, scalar, text
 
 from trainer.config.typed import spell
@@ -42,6 +43,7 @@ class TensorBoardLogger:
         self._resumable = bool(run.facts.config)  # A user's own loop isn't, so its events are never cut.
         if self._resumable:
             forget_after(folder, run.facts.first_step, resumed=run.facts.first_step > 0)
+        Image.preinit()  # Or the first picture imports Pillow's formats, and holds up a measured step.
         self._main = self._file("")
         self._main.add(custom_scalars(_dashboard()))
         self._flush()

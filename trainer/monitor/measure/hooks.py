@@ -14,6 +14,7 @@ from torch.compiler import is_compiling
 from torch.nn.parallel import DistributedDataParallel
 
 from trainer import torch_compat
+from trainer.monitor.measure.opening import Usual
 from trainer.monitor.measure.records import MEETINGS
 from trainer.monitor.measure.timeline import Timeline
 
@@ -179,7 +180,8 @@ def time_pauses(timeline: Timeline) -> Callable[[], None]:
         begin("compile")
 
     # A collection can start inside compiled code, where dynamo would take the callback for part of the model.
-    for function in (on_collection, begin, end, Timeline.mark, Timeline._record, Timeline._can_skip_event):
+    marking = (Timeline.mark, Timeline._record, Timeline._can_skip_event, Usual.continues)
+    for function in (on_collection, begin, end, *marking):
         torch_compat.never_compile(function.__code__)
     compile_callbacks = torch_compat.compile_callbacks
     compile_callbacks.register_start_callback(on_compile)

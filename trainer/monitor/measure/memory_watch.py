@@ -15,6 +15,7 @@ from trainer import torch_compat
 from trainer.monitor.measure.gpu_memory import GpuMemoryReader
 from trainer.monitor.measure.host_memory import HostMemoryReader
 from trainer.monitor.measure.inventory import Inventory, take_inventory
+from trainer.monitor.measure.lull import Lull
 from trainer.monitor.measure.records import Holder, RankFacts
 from trainer.monitor.measure.sensors import Read, Sensor
 
@@ -31,7 +32,7 @@ class MemoryWatch(Sensor):
 
     latest: ClassVar["MemoryWatch | None"] = None  # the open one, which is told when memory runs out
 
-    def __init__(self, devices: Sequence[int], facts: RankFacts) -> None:
+    def __init__(self, devices: Sequence[int], facts: RankFacts, lull: Lull | None = None) -> None:
         """Call this in the training thread. What is found goes into `facts`."""
         self.facts = facts
         self.devices = list(devices)
@@ -43,7 +44,7 @@ class MemoryWatch(Sensor):
         self._gpu_readings: dict[str, float] = {}
         self._next_look_at = 0.0
         self._searches: dict[str, _Search] = {}  # by "host" or "gpu"
-        super().__init__(partial(self._open_reader, threading.get_native_id()))
+        super().__init__(partial(self._open_reader, threading.get_native_id()), lull=lull)
         MemoryWatch.latest = self
 
     @property

@@ -92,12 +92,18 @@ class Reporter:
         self._tasks.put(task)
         self._wake.set()
 
+    def wait_for_lull(self) -> None:
+        """In the reporter's thread, before a few milliseconds of work. Not while the training thread waits for it."""
+        if not self._closing and self._last_cut_step >= self._drain_to_step:
+            self._timeline.lull.wait()
+
     def drain(self, step: int, patience: float = PATIENCE_SECONDS) -> None:
         """Wait until every step up to `step` is in a window, for `patience` seconds at most."""
         deadline = perf_counter() + patience
         self._drain_to_step = step
         while self._last_cut_step < step and self._thread.is_alive() and perf_counter() < deadline:
             self._wake.set()
+            self._timeline.lull.begin()
             sleep(0.005)
 
     def close(self, tail: list[Span], patience: float) -> None:
@@ -107,6 +113,7 @@ class Reporter:
         """
         self._closing = True
         self._wake.set()
+        self._timeline.lull.begin()
         self._thread.join()
         self._stacks.close()
         for sensor in self._sensors:
@@ -144,7 +151,10 @@ class Reporter:
         while not self._closing:
             self._wake.wait(self._pause_seconds())
             self._wake.clear()
+            self.wait_for_lull()
             self._guarded(self._lead if self._rank == 0 else self._follow)
+            if self._unpublished:
+                self.wait_for_lull()
             self._guarded(self._deliver)
             self._note_pace(self._builder.window)
 

@@ -7,6 +7,7 @@ from contextlib import suppress
 from time import perf_counter
 from typing import NamedTuple
 
+from trainer.monitor.measure.lull import Lull
 from trainer.monitor.measure.records import Tally
 
 Read = Callable[[], dict[str, float]]
@@ -25,12 +26,13 @@ class Sample(NamedTuple):
 class Sensor:
     """Takes readings often at first, so that short runs have some, and then once a second."""
 
-    def __init__(self, open_reader: Callable[[], Read], lag: float = 0.0) -> None:
+    def __init__(self, open_reader: Callable[[], Read], lag: float = 0.0, lull: Lull | None = None) -> None:
         """`open_reader` is called in the sensor's thread, since it may be slow or fail, and its result is then polled.
 
-        `lag` is how many seconds a reading looks back.
+        `lag` is how many seconds a reading looks back. Each reading waits for `lull`.
         """
         self._lag = lag
+        self._lull = lull
         self._samples: deque[Sample] = deque(maxlen=1000)
         self._latest: dict[str, float] = {}
         self._stop = threading.Event()
@@ -61,6 +63,8 @@ class Sensor:
             read = open_reader()
             opened_at = start = perf_counter()
             while not self._stop.wait(_interval(age=start - opened_at)):
+                if self._lull:
+                    self._lull.wait()
                 readings = read()
                 end = perf_counter()
                 self._samples.append(Sample(start, end, readings))

@@ -1,5 +1,6 @@
 """Turns a timeline's marks, which say when each phase began, into the seconds that each phase took."""
 
+from collections.abc import Callable
 from typing import Any
 
 from trainer.monitor.measure.records import GROUPS
@@ -7,15 +8,17 @@ from trainer.monitor.measure.records import GROUPS
 # Plain tuples, since several are made at every step.
 Mark = tuple[str, float, Any]  # phase, host time, CUDA event or None
 Span = tuple[str, float]  # phase, seconds
+Divide = Callable[[list[Span], float], list[Span]]  # shares the device's seconds among spans of host time
 
 _COMPUTE = frozenset(GROUPS["compute"])
 _UNSPLIT = dict.fromkeys(("forward", "backward", "optimizer"), "unsplit")
 
 
-def spans_between(marks: list[Mark]) -> list[Span]:
+def spans_between(marks: list[Mark], divide_first: Divide | None = None) -> list[Span]:
     """One span for each mark but the last. On a GPU the first mark must have an event, and all events must be done.
 
     The seconds are the host's at first. At each event, those since the event before are corrected to the device's.
+    `divide_first` does that for the spans up to the second event, where more is known of them than the host's times.
     """
     spans: list[Span] = []
     phase, start, previous_event = marks[0]
@@ -24,7 +27,8 @@ def spans_between(marks: list[Mark]) -> list[Span]:
         spans.append((phase, end - start))
         if event is not None:
             device_seconds = previous_event.elapsed_time(event) / 1e3
-            spans[corrected:] = _in_device_time(spans[corrected:], device_seconds)
+            divide = divide_first if divide_first and not corrected else _in_device_time
+            spans[corrected:] = divide(spans[corrected:], device_seconds)
             previous_event = event
             corrected = len(spans)
         phase = next_phase

@@ -12,7 +12,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from trainer.monitor.measure.spans import Mark, Span, spans_between
+from trainer.monitor.measure.lull import Lull
+from trainer.monitor.measure.opening import PHASES, STEPS_PER_TIMING, Openings, Usual
+from trainer.monitor.measure.spans import Divide, Mark, Span, spans_between
 
 SHORT_STEP_SECONDS = 5e-3  # In a shorter step, an event for each phase costs more than it tells.
 # A batch that came this fast, in seconds or as a share of the step, is prompt: its wait needs no event of its own.
@@ -53,18 +55,25 @@ class Timeline:
         self.light = False  # Steps are short, so the phases within one get no events.
         self.on_mark: Callable[[str], None] | None = None  # told of each phase while a trace is taken
         self.on_gpu = device.type == "cuda"
+        self.lull = Lull(self.on_gpu)
         self._stream = torch.cuda.current_stream(device) if self.on_gpu else None
         self._marks: list[Mark] = []  # of the current step
-        self._issued: deque[tuple[list[Mark], StepNotes]] = deque()  # steps that the device may still be working on
+        # Steps that the device may still be working on.
+        self._issued: deque[tuple[list[Mark], StepNotes, Divide | None]] = deque()
         self._finished: deque[tuple[list[Span], float, StepNotes]] = deque()  # with the host time of their end
         self._spare_events: list[Any] = []
         self._prompt_seconds = PROMPT_SECONDS
         self._prompt_batches = 0  # in a row
+        self._openings = Openings()
+        self._usual: Usual | None = None  # how steps open, while that may stand in for their first events
+        self._following: Usual | None = None  # the same, until the current step has had an event
+        self._divide: Divide | None = None  # for the current step's first spans
 
     def adapt_to(self, step_seconds: float) -> None:
         """Choose how many events are worth recording, in steps that take this long."""
         self.light = step_seconds < SHORT_STEP_SECONDS
         self._prompt_seconds = max(PROMPT_SECONDS, PROMPT_SHARE * step_seconds)
+        self._usual = None if self.light else self._openings.usual()
 
     def mark(self, phase: str, exact: bool = False) -> None:
         """Begin `phase`, which ends the one before. On a GPU, an `exact` mark gets an event however short the step."""
@@ -72,7 +81,11 @@ class Timeline:
         if self.paused:
             return
         event = None
-        if self.on_gpu and (exact or not self.light or not self._can_skip_event(phase)):
+        if self._following:
+            if exact or not self._following.continues(len(self._marks), phase, perf_counter() - self.moved_at):
+                self._following = None
+                event = self._record()
+        elif self.on_gpu and (exact or not self.light or not self._can_skip_event(phase)):
             event = self._record()
         self.moved_at = perf_counter()
         self.phase = phase
@@ -135,7 +148,15 @@ class Timeline:
             self.mark(next_phase, exact=True)
         marks = self._marks
         self._marks = marks[-1:]  # The mark that ends this step also begins the next.
-        self._issued.append((marks, notes))
+        self._issued.append((marks, notes, self._divide))
+        usual = self._usual
+        if usual and next_phase == PHASES[0] and notes.number % STEPS_PER_TIMING:
+            self._following = usual
+            self._divide = usual.divide
+        else:
+            self._following = self._divide = None
+        if self.lull.waiting:
+            self.lull.begin()
 
     def end_epoch(self) -> None:
         """Make sure that the epoch's last step ends with an event, so that it can be read without a later step."""
@@ -145,20 +166,21 @@ class Timeline:
             end = 1
             while self._marks[end][2] is None:
                 end += 1
-            last_steps_marks, _ = self._issued[-1]
+            last_steps_marks, _, _ = self._issued[-1]
             last_steps_marks.extend(self._marks[1 : end + 1])
             self._marks = self._marks[end:]
 
     def forget_marks(self) -> None:
         """Charge the time since the last step to no step."""
         self._marks = []
+        self._following = self._divide = None
 
     def peek(self) -> StepNotes | None:
         """The oldest unread step, if the device has finished it. This never waits."""
         if not self._finished and self.on_gpu:
             self._read_up_to_next_event()
         elif not self._finished and self._issued:
-            marks, notes = self._issued.popleft()
+            marks, notes, _ = self._issued.popleft()
             _, issued_at, _ = marks[-1]
             self._finished.append((spans_between(marks), issued_at, notes))
         if not self._finished:
@@ -177,30 +199,32 @@ class Timeline:
         if self.on_gpu:
             _, _, last_event = self._marks[-1]
             last_event.synchronize()
-        return spans_between(self._marks)
+        return spans_between(self._marks, self._divide)
 
     def _read_up_to_next_event(self) -> None:
         """Move steps from issued to finished. Those that share an event are timed together."""
         steps = [self._issued.popleft() for _ in range(self._count_readable_steps())]
         if not steps:
             return
-        first_marks, _ = steps[0]
+        first_marks, _, divide_first = steps[0]
         joined = first_marks[:1]
-        for marks, _ in steps:
+        for marks, _, _ in steps:
             joined += marks[1:]  # A step's first mark is the last of the step before.
 
-        spans = iter(spans_between(joined))
-        for marks, notes in steps:
+        spans = iter(spans_between(joined, divide_first))
+        for marks, notes, divide in steps:
             own_spans = list(islice(spans, len(marks) - 1))
             _, issued_at, _ = marks[-1]
             self._finished.append((own_spans, issued_at, notes))
+            if marks[0][0] == PHASES[0] and not (divide or notes.warmup or self.light):
+                self._openings.add(marks, own_spans)
         # The last event is still needed, as the start of the next step.
         self._spare_events += [event for _, _, event in joined[:-1] if event is not None]
 
     def _count_readable_steps(self) -> int:
         """The issued steps up to the first that ends with an event, or 0 if the device hasn't reached that event."""
         for index in range(len(self._issued)):  # Not an iterator, which the training thread's appends would break.
-            marks, _ = self._issued[index]
+            marks, _, _ = self._issued[index]
             _, _, event = marks[-1]
             if event is not None:
                 return index + 1 if event.query() else 0

@@ -90,10 +90,6 @@ class Tracker:
         if self._in_backward or not self._is_training_thread() or self._fetching.now:
             return call(tensors, *arguments, **options)
         self.forward_start.saw_backward()
-        if self._optimizer_depth and self._closure_has_run:
-            self.losses.forget()  # L-BFGS evaluates the same loss again and again.
-        self._closure_has_run = self._optimizer_depth > 0
-        self.losses.add(tensors)
         self._probes.before_backward(tensors)
         hooks = self._time_exchange(tensors) if self._models.may_exchange_gradients else []
 
@@ -105,6 +101,7 @@ class Tracker:
             self._in_backward = False
             for hook in hooks:
                 hook.remove()
+            self._keep_loss(tensors)  # Only now: before backward, the GPU may have nothing else to do.
             self._after_backward()
 
     def before_optimizer(self, optimizer: Optimizer, arguments: tuple[Any, ...], options: Mapping[str, Any]) -> None:
@@ -169,7 +166,8 @@ class Tracker:
     def _fetch(self, call: Function, argument: Any, source: Pass, starts_pass: bool) -> Any:
         if self._fetching.now:  # A data set may read from a loader of its own.
             return call(argument)
-        fetch = self._fetches.guess(source, self._models.are_in_eval_mode)
+        goes_on_training = source.has_trained and torch.is_grad_enabled()  # Then the models' mode decides nothing.
+        fetch = self._fetches.guess(source, not goes_on_training and self._models.are_in_eval_mode)
         fetch.starts_pass = starts_pass
         is_timed = self._is_training_thread()
         if is_timed:
@@ -220,6 +218,12 @@ class Tracker:
             self._timeline.mark("forward")
         elif not fetch.is_settled:
             self._timeline.mark("validation")
+
+    def _keep_loss(self, loss: Any) -> None:
+        if self._optimizer_depth and self._closure_has_run:
+            self.losses.forget()  # L-BFGS evaluates the same loss again and again.
+        self._closure_has_run = self._optimizer_depth > 0
+        self.losses.add(loss)
 
     def _after_backward(self) -> None:
         leader = self._leader() if self._step_is_due else None
