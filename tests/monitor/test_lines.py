@@ -67,7 +67,31 @@ def test_loading_that_is_quicker_than_a_handover_gets_tensors_and_comes_before_a
     loading, launching = diagnose(loading_in_short_steps(*stacks))
     assert "as tensors" in loading.fix and "num_workers" not in loading.fix and "more cores" not in loading.fix
     assert loading.expected_gain == pytest.approx(1 / 0.64)
-    assert (launching.cause, launching.gain_range) == ("launch_bound", pytest.approx((1, 2)))
+    assert (launching.cause, launching.gain_range) == ("launch_bound", pytest.approx((1 / (1 / 0.9 + 0.1), 2)))
+
+
+@pytest.mark.parametrize(("status", "least"), [("running", 0.9), ("finished", 0.56)])
+def test_a_compile_may_lose_and_comes_after_a_smaller_gain_that_is_known(status, least):
+    counts = {"data_host_seconds": 41.0, "data_cpu_seconds": 38.0}
+    record = rank(0, {"data": 0.41}, {"gpu_util": 0.03, "worker_cores": 0.0, "idle_cores": 15.0}, counts, workers=0)
+    tally = record.measured  # It becomes 15 s of steps of 8.5 ms.
+    tally.steps = 1765
+    tally.seconds = {phase: 0.15 * seconds for phase, seconds in tally.seconds.items()}
+    tally.counts = {name: 0.15 * seconds for name, seconds in tally.counts.items()}
+    short = script(record, framework="lightning")
+    short.status = status
+    loading, launching = diagnose(short)
+    assert "num_workers=1" in loading.fix and loading.expected_gain == pytest.approx(1.3, abs=0.01)
+    assert launching.expected_gain is None and launching.gain_range == pytest.approx((least, 1 / 0.44), abs=0.01)
+
+    record.warmup.seconds["compile"] = 0.5
+    _, compiled = diagnose(short)
+    assert "torch.compile already" in compiled.fix and compiled.gain_range is None
+
+
+def test_a_compile_may_still_lose_under_the_loaders_limit():
+    (finding,) = diagnose(script(rank(0, {}, {"gpu_util": 0.2}, {"load_seconds": 200})))
+    assert finding.gain_range == pytest.approx((1 / (1 / 0.9 + 0.1), 1.5))
 
 
 def test_tensors_come_with_no_promise_if_the_loading_wasnt_sampled():
@@ -112,10 +136,37 @@ def test_faster_kernels_are_promised_no_more_than_python_can_launch():
     (free,) = diagnose(run(rank(issue_seconds=0.001, **FLOAT32)))
     (bound,) = diagnose(run(rank(issue_seconds=0.07, **FLOAT32)))
     (unknown,) = diagnose(run(rank(issue_seconds=0.099, **FLOAT32)))
-    assert free.gain_range[0] > 2 and "next limit" not in free.fix
+    assert free.gain_range[0] > 1.4 and "next limit" not in free.fix
     assert bound.gain_range[1] == pytest.approx(100 / 70) and "Python is the next limit" in bound.fix
     assert unknown.gain_range == (1.0, free.gain_range[1])
     assert "Expect about 1.2 times the speed (1.0 to 1.4)" in finding_outlook(bound)
+
+
+def float32_at(share_of_peak, **facts):
+    """A rank without TF32 whose GPU is busy for 88% of its steps of 100 ms, and reaches that share of its peak then."""
+    flops = {"float32": 0.88 * share_of_peak * 67e12 / 2560}
+    return rank(0, {"data": 0.05, "rest": 0.03}, {"gpu_util": 0.88}, flops_per_sample=flops, workers=0, **facts)
+
+
+def test_16_bits_get_only_a_range_unless_the_step_is_all_large_products():
+    (mixed,) = diagnose(script(float32_at(0.63)))
+    assert mixed.expected_gain is None and mixed.gain_range == pytest.approx((1.93, 4.6), abs=0.05)
+    assert "Expect 1.9 to 4.6 times" in finding_outlook(mixed)
+    (products,) = diagnose(script(float32_at(0.72)))
+    assert products.gain_range[0] < products.expected_gain < products.gain_range[1] < 1.5 * products.gain_range[0]
+
+
+def test_a_frameworks_one_line_isnt_all_taken_for_waiting_at_its_sync():
+    record = float32_at(0.72, issue_seconds=0.099, syncs=["train.py:99: trainer.train()"])
+    stacks = [
+        ("rest", [99], 63),
+        ("forward", [99], 12),
+        ("backward", [99], 15),
+        ("optimizer", [99], 5),
+        ("data", [], 5),
+    ]
+    (finding,) = diagnose(script(sampled(record, *stacks), framework="huggingface"))
+    assert "it takes 40.0 ms to launch" in finding.fix and finding.gain_range == pytest.approx((2.5 / 1.4, 2.5))
 
 
 def test_workers_that_wait_for_storage_limit_a_gain_too():

@@ -1,6 +1,7 @@
 """Compute that is slower than it need be: because of its precision, its kernels, or the state of the card."""
 
 import dataclasses
+import math
 from collections.abc import Iterator
 
 from trainer.hardware.datasheet import peaks
@@ -23,6 +24,8 @@ ATTAINABLE = 0.7  # of the data sheet's peak, for a good kernel
 # The least, the usual and the most that 16 bits give the kernels that only move memory.
 BYTES_GAINS = {"float32": (1.2, 1.5, 2.0), "float64": (2.4, 3.0, 4.0)}
 BEST_STEP_MFUS = (0.45, 0.55, 0.65)  # likewise, what a whole step of large matrix products reaches in 16 bits
+ALL_PRODUCTS = 2 / 3  # of the float32 peak. A busy GPU that gets less has other work too, or awkward shapes.
+BEST_PRODUCTS = 0.85  # of that peak
 VOLTA = 7  # the first compute capability with tensor cores
 AMPERE = 8  # the first with bf16 and TF32
 
@@ -184,7 +187,21 @@ def _with_gain_in_16_bits(finding: Finding, rank: RankRecord, dtype: str) -> Fin
         return max(1.0, gain_from_saving(share - after))
 
     low, expected, high = map(gain, BYTES_GAINS[dtype], BEST_STEP_MFUS)
+    has_slow_products = dtype == "float32" and card.of(dtype, rank.facts.tf32) == card.of(dtype, False)
+    if has_slow_products and share_of_peak < ALL_PRODUCTS * share:
+        low = min(low, _least_gain(share, share_of_peak, ratio_of_peaks))
+        expected = min(expected, math.sqrt(low * high))
     return dataclasses.replace(finding, expected_gain=expected, gain_range=gain_range(low, high))
+
+
+def _least_gain(share: float, share_of_peak: float, ratio_of_peaks: float) -> float:
+    """For a float32 step that isn't all large matrix products, where it isn't known how much of it is.
+
+    At worst they run near their peak already, and the rest gains nothing: autocast keeps softmax, norms and losses in
+    float32, and adds casts. Narrow or odd-sized products get only a part of what tensor cores offer.
+    """
+    products = share_of_peak / BEST_PRODUCTS
+    return max(1.0, gain_from_saving(products * (1 - math.sqrt(ratio_of_peaks))))
 
 
 def _recompiling_share(rank: RankRecord) -> float:

@@ -27,10 +27,15 @@ class Finding:
     memory: str | None = field(default=None, kw_only=True)  # "host" or "gpu", if it is about memory and not speed
     seconds_left: float | None = field(default=None, kw_only=True)  # until that memory runs out
 
+    @property
+    def may_lose(self) -> bool:
+        """Whether the fix could make the run slower."""
+        return self.gain_range is not None and self.gain_range[0] < 1
 
-def gain_range(low: float, high: float) -> tuple[float, float] | None:
+
+def gain_range(low: float, high: float, may_lose: bool = False) -> tuple[float, float] | None:
     """A finding's `gain_range`. None if the two are so close that `expected_gain` says it all."""
-    low = max(1.0, low)
+    low = low if may_lose else max(1.0, low)
     return (low, high) if high >= 1.1 * low else None
 
 

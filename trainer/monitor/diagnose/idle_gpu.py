@@ -20,6 +20,8 @@ from trainer.plan.facts import Basis
 
 NOTABLE_IDLE = 0.15  # More than NOTABLE, since NVML's utilization is coarse.
 NOTABLE_GRAPH_IDLE = 0.6  # A replayed step is so short that its few launches always show.
+COMPILED_AT_WORST = 0.9  # of the speed before: a small model saves less than its guards and copies cost
+COMPILE_SECONDS = 10.0  # for a small model, with a second compile for the last batch's shape
 
 
 def starved_gpu(run: RunRecord) -> Iterator[Finding]:
@@ -70,6 +72,9 @@ def _launch_bound(run: RunRecord, rank: RankRecord, idle: float) -> Finding:
         fix = "It is a CUDA graph already. Only a larger batch helps."
         return Finding("launch_bound", only_rank(run), idle, evidence, fix, changes_results=True)
 
+    if not run.facts.config:
+        return _launch_bound_script(run, rank, idle, evidence)
+
     graph = run.facts.settings.get("cuda_graph", {})
     reason = graph.get("reason")  # why there is none
     gain = None
@@ -81,10 +86,22 @@ def _launch_bound(run: RunRecord, rank: RankRecord, idle: float) -> Finding:
         fix = f"Train on one GPU, where the step becomes a CUDA graph. Here {reason}; speed.cuda_graph=true tries it."
     else:
         fix, overrides = setting_fix(run, ["speed.cuda_graph=true"], script_fix(run, "cuda_graph"))
-        if run.facts.config:
-            gain = gain_from_saving(idle)
-    # A script's graph holds only what compiles, and leaves the optimizer out.
-    span = None if run.facts.config else gain_range(1.0, gain_from_saving(idle))
-    return Finding(
-        "launch_bound", only_rank(run), idle, evidence, fix, expected_gain=gain, overrides=overrides, gain_range=span
+        gain = gain_from_saving(idle)
+    return Finding("launch_bound", only_rank(run), idle, evidence, fix, expected_gain=gain, overrides=overrides)
+
+
+def _launch_bound_script(run: RunRecord, rank: RankRecord, idle: float, evidence: str) -> Finding:
+    """A script's graph holds only what compiles. It leaves out the optimizer, and a framework's own work."""
+    if "compile" in rank.warmup.seconds | rank.measured.seconds:
+        fix = 'It uses torch.compile already. If that is for the whole model, with mode="reduce-overhead", '
+        fix += "only a larger batch helps."
+        return Finding("launch_bound", only_rank(run), idle, evidence, fix, changes_results=True)
+    fix = (
+        f"{script_fix(run, 'cuda_graph')} That speeds up only the model's own launches, and compiling takes "
+        f"{COMPILE_SECONDS:.0f} s or more, so time it. A larger batch helps more surely, but changes results."
     )
+    least = COMPILED_AT_WORST
+    if run.status == "finished":  # Only then is it known how long the run has to repay the compile.
+        least = 1 / (1 / least + COMPILE_SECONDS / rank.tally.wall)
+    span = gain_range(least, gain_from_saving(idle), may_lose=True)
+    return Finding("launch_bound", only_rank(run), idle, evidence, fix, gain_range=span)

@@ -113,9 +113,22 @@ def sync_line(rank: RankRecord) -> str | None:
 def share_at_syncs(rank: RankRecord) -> float | None:
     """The share of its time in which the host is on a line that waits for the GPU. None if that isn't known."""
     own = _of_training_thread(rank)
-    if _samples(own) < MIN_TIMING_SAMPLES:
+    at_syncs = _at_syncs(rank)
+    if _samples(own) < MIN_TIMING_SAMPLES or _runs_whole_steps(at_syncs):
         return None
-    return _seconds(_at_syncs(rank)) / _seconds(own)
+    return _seconds(at_syncs) / _seconds(own)
+
+
+def share_behind_gpu(rank: RankRecord) -> float:
+    """The least share of its time in which the host waits for the GPU, where no line shows it.
+
+    If the host spends 80% of its time in a phase that takes 5% on the GPU's clock, it was waiting for earlier work.
+    """
+    own = _of_training_thread(rank)
+    if not rank.facts.syncs or _samples(own) < MIN_TIMING_SAMPLES or rank.tally.share("unsplit", "graph") > 0.5:
+        return 0.0
+    phases = ("forward", "backward", "optimizer", "rest")
+    return max(0.0, *(_seconds(_seen(rank, phase)) / _seconds(own) - rank.tally.share(phase) for phase in phases))
 
 
 def sampled_load_seconds(rank: RankRecord) -> float:
@@ -206,6 +219,14 @@ def _sync_lines(rank: RankRecord) -> list[str]:
 def _at_syncs(rank: RankRecord) -> list[Seen]:
     lines = _sync_lines(rank)
     return [entry for entry in _of_training_thread(rank) if entry.stack.lines and entry.stack.lines[0] in lines]
+
+
+def _runs_whole_steps(seen: list[Seen]) -> bool:
+    """Whether one line is the innermost in several parts of a step, as `trainer.fit()` is. It does more than wait."""
+    phases_by_line: dict[str, set[str]] = {}
+    for entry in seen:
+        phases_by_line.setdefault(entry.stack.lines[0], set()).add(entry.stack.phase)
+    return any(len(phases & {"forward", "backward", "optimizer", "rest"}) > 2 for phases in phases_by_line.values())
 
 
 def _innermost_first(seen: list[Seen]) -> list[str]:

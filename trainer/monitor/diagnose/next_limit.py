@@ -4,7 +4,7 @@ import dataclasses
 import math
 
 from trainer.monitor.diagnose.finding import Finding, gain_range, median_rank, step_ms
-from trainer.monitor.diagnose.lines import MIN_SAMPLES, load_samples, share_at_syncs
+from trainer.monitor.diagnose.lines import MIN_SAMPLES, load_samples, share_at_syncs, share_behind_gpu
 from trainer.monitor.diagnose.pace import busy_workers
 from trainer.monitor.measure.records import RankRecord, RunRecord
 
@@ -16,6 +16,7 @@ LIMITED_BY_LOADER = (
 )
 NEVER_AHEAD = 0.8  # of the step; a host that always took this long may only have been waiting for its GPU
 SLOWER_LAUNCHES = 1.4  # A usual step against the host's quickest one, with autocast's casts added.
+WIDEST_RANGE = 2.0  # of faster kernels. No one figure is a fair summary of a wider one.
 
 
 def allow_for_next_limit(run: RunRecord, finding: Finding) -> Finding:
@@ -24,6 +25,9 @@ def allow_for_next_limit(run: RunRecord, finding: Finding) -> Finding:
         finding = _within_launch_rate(finding, run.ranks[finding.rank or 0])
     if finding.cause in LIMITED_BY_LOADER:
         finding = _within_loader_rate(finding, median_rank(run, busy_workers))
+    low, high = finding.gain_range or (1.0, 1.0)
+    if finding.cause in SPEEDS_UP_KERNELS and high > WIDEST_RANGE * low:
+        return dataclasses.replace(finding, expected_gain=None)
     return finding
 
 
@@ -43,7 +47,10 @@ def _within_launch_rate(finding: Finding, rank: RankRecord) -> Finding:
     if not rank.facts.issue_seconds:
         return finding
     step = step_ms(rank)
-    host = min(1e3 * rank.facts.issue_seconds, step * (1 - (share_at_syncs(rank) or 0.0)))
+    waiting = share_at_syncs(rank)
+    if waiting is None:
+        waiting = share_behind_gpu(rank)
+    host = min(1e3 * rank.facts.issue_seconds, step * (1 - waiting))
     if host >= NEVER_AHEAD * step and finding.expected_gain:
         _, most = finding.gain_range or (1.0, finding.expected_gain)
         fix = f"{finding.fix} How fast Python could launch the kernels then isn't known."
@@ -65,5 +72,5 @@ def _capped(finding: Finding, lowest_limit: float, highest_limit: float, why: st
         finding,
         fix=f"{finding.fix} {why}" if bites else finding.fix,
         expected_gain=min(expected, limit) if expected else None,
-        gain_range=gain_range(min(low, lowest_limit), min(high, highest_limit)),
+        gain_range=gain_range(min(low, lowest_limit), min(high, highest_limit), finding.may_lose),
     )

@@ -1,5 +1,6 @@
 """Applies every rule, and says what bounds a run."""
 
+import math
 from statistics import geometric_mean
 
 from trainer.monitor.diagnose import (
@@ -55,7 +56,7 @@ SYMPTOMS = {
 
 
 def diagnose(run: RunRecord) -> list[Finding]:
-    """The run's findings, without those that another finding explains. The one whose fix gains most is first."""
+    """The run's findings, without those that another finding explains. The one whose fix helps most is first."""
     findings: list[Finding] = []
     for rule in RULES_WITHOUT_TIMES:
         findings += rule(run)
@@ -64,8 +65,7 @@ def diagnose(run: RunRecord) -> list[Finding]:
             findings += rule(run)
     causes = {finding.cause for finding in findings}
     root_causes = [allow_for_next_limit(run, finding) for finding in findings if not _is_symptom(finding, causes)]
-    slowdowns = sorted(root_causes, key=lambda finding: (_gain_to_order_by(finding), finding.share), reverse=True)
-    return _with_memory_findings(run, slowdowns)
+    return _with_memory_findings(run, _in_order(root_causes))
 
 
 def is_judged(run: RunRecord) -> bool:
@@ -85,11 +85,32 @@ def verdict(run: RunRecord, findings: list[Finding]) -> list[str]:
     return sentences
 
 
+def _in_order(findings: list[Finding]) -> list[Finding]:
+    """By gain. But a fix that may lose comes after all that are known to help, whatever it might gain."""
+    known = [finding for finding in findings if _known_gain(finding) >= loading.WORTHWHILE_GAIN]
+    least_known = min(map(_gain_to_order_by, known), default=math.inf)
+
+    def key(finding: Finding) -> tuple[float, bool, float]:
+        gain = _gain_to_order_by(finding)
+        has_no_cure = finding.cause == "launch_bound" and finding.changes_results
+        is_doubtful = finding.may_lose or has_no_cure
+        return min(gain, least_known) if is_doubtful else gain, not is_doubtful, finding.share
+
+    return sorted(findings, key=key, reverse=True)
+
+
+def _known_gain(finding: Finding) -> float:
+    least, _ = finding.gain_range or (1.0, 1.0)
+    return finding.expected_gain or least
+
+
 def _gain_to_order_by(finding: Finding) -> float:
     """A range counts as its middle. With neither that nor an estimate, the fix is taken to win back all that it can."""
     if finding.expected_gain:
         return finding.expected_gain
-    return geometric_mean(finding.gain_range) if finding.gain_range else gain_from_saving(finding.share)
+    if finding.gain_range:
+        return geometric_mean(max(1.0, gain) for gain in finding.gain_range)
+    return gain_from_saving(finding.share)
 
 
 def _with_memory_findings(run: RunRecord, slowdowns: list[Finding]) -> list[Finding]:
