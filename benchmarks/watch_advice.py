@@ -41,7 +41,7 @@ ON_CPU = {
     ),
     "lightning": Example(
         "autoencoder.py",
-        "--trainer.max_epochs 1 --trainer.limit_test_batches 1 --trainer.limit_predict_batches 1",
+        "--trainer.max_epochs 1 --trainer.limit_test_batches 0.01 --trainer.limit_predict_batches 0.01",
         "lightning_logs/*/checkpoints/*.ckpt",
         f"{TORCHVISION} lightning.pytorch.cli",
         training_set="self.mnist_train",
@@ -64,12 +64,15 @@ ON_GPU = {
         photos=120 * 64,
         longer=4,
     ),
-    "lightning": ON_CPU["lightning"],
+    "lightning": replace(
+        ON_CPU["lightning"],
+        arguments=f"{ON_CPU['lightning'].arguments} --trainer.limit_train_batches 0.4 --trainer.limit_val_batches 0.1",
+    ),
     "huggingface": replace(
         ON_CPU["huggingface"],
         arguments="--config_name distilgpt2 --tokenizer_name distilgpt2 --train_file text.txt --do_train "
         "--output_dir out --save_strategy no --max_steps 60",
-        longer=3,
+        longer=2,
     ),
 }
 

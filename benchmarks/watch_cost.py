@@ -1,10 +1,14 @@
 """What `watch` costs a step that computes for 20 ms, and a trivial step.
 
-python -m benchmarks.watch_cost [--seconds 100] [--pairs 3]
+python -m benchmarks.watch_cost [--seconds 100] [--pairs 2]
 
-Two processes run benchmarks/watch_cost_loop.py, one of them under `watch`, and take turns in short blocks. Each is
-frozen during the other's turn, so that the monitor's threads slow only their own. The clock runs on meanwhile, so what
-the monitor does by the clock comes twice as often for each step, and the cost is an upper bound.
+Two processes run benchmarks/watch_cost_loop.py, one of them under `watch`. That one first runs its opening seconds in
+one go, with the warm-up and the first diagnosis. What they and the first step cost is paid once, and is given apart.
+
+Then the two take turns. Each is frozen during the other's turn, so that the monitor's threads slow only their own. The
+clock runs on meanwhile, so whatever the monitor does by the clock is due at the start of each turn. In turns of 0.1 s
+that makes it come twice as often for each step, and in turns of 1 s at least as often as in a real run. Either way the
+cost is an upper bound.
 """
 
 import argparse
@@ -25,9 +29,11 @@ from typing import Any
 # This file leaves torch unimported, which is a third of the benchmark's time on a GPU.
 HERE = Path(__file__).resolve().parent
 STEP_SECONDS = 0.02
-BLOCK_SECONDS = 0.1
+SHORT_TURN_SECONDS = 0.1  # A CPU's speed drifts, and it is what limits a trivial step on a GPU too.
+LONG_TURN_SECONDS = 1.0  # as long as the monitor's windows
+OPENING_SECONDS = 6.5  # The first diagnosis comes with the first window that ends after 5 s.
 WARMUP_STEPS = 20
-TRIVIAL_SHARE = 0.15  # of the benchmark's time
+TRIVIAL_SHARE = 0.05  # of the benchmark's time
 
 
 class Loop:
@@ -61,6 +67,7 @@ class Loop:
 
 
 Pair = tuple[Loop, Loop]  # without and with watch
+Rounds = list[tuple[float, float]]  # for each, the seconds a step without and with watch
 
 
 @contextmanager
@@ -87,19 +94,18 @@ def rows_for_step(loop: Loop) -> int:
     return rows
 
 
-def take_turns(pair: Pair, rows: int, seconds: float) -> list[tuple[float, float]]:
-    """For each round, the seconds a step without and with watch."""
-    steps = math.ceil(BLOCK_SECONDS / min(loop.step_seconds(rows, WARMUP_STEPS) for loop in pair))
-    rounds: list[tuple[float, float]] = []
+def take_turns(pair: Pair, rows: int, steps: int, seconds: float) -> Rounds:
+    """Rounds of two turns of `steps` steps, for about so many seconds."""
+    rounds: Rounds = []
     deadline = time.monotonic() + seconds
-    while len(rounds) < 2 or time.monotonic() < deadline:
+    while len(rounds) < 2 or time.monotonic() + steps * rounds[-1][0] < deadline:
         order = pair if len(rounds) % 2 else pair[::-1]
         times = {loop: loop.step_seconds(rows, steps) for loop in order}
         rounds.append((times[pair[0]], times[pair[1]]))
     return rounds
 
 
-def describe(rounds_by_pair: list[list[tuple[float, float]]]) -> str:
+def describe(rounds_by_pair: list[Rounds]) -> str:
     """The mean cost, since a median would miss what comes once a second, with its standard error."""
     step = statistics.mean(plain for rounds in rounds_by_pair for plain, _ in rounds)
     costs_by_pair = [[watched - plain for plain, watched in rounds] for rounds in rounds_by_pair]
@@ -114,24 +120,48 @@ def describe(rounds_by_pair: list[list[tuple[float, float]]]) -> str:
     )
 
 
-def wait_until_ready(pairs: list[Pair]) -> str:
-    """Returns what the loops run on."""
-    devices = [loop.answer() for pair in pairs for loop in pair]
-    return str(devices[0])
+def measure_computing(pair: Pair, rows: int, turn_seconds: float, seconds: float) -> tuple[float, Rounds]:
+    """The seconds that watch adds to a run's opening, and the rounds after that."""
+    plain, watched = pair
+    warmup_step = plain.step_seconds(rows, WARMUP_STEPS)
+    step = plain.step_seconds(rows, 5)
+    opening_steps = max(WARMUP_STEPS, math.ceil(OPENING_SECONDS / step))
+    opening = opening_steps * watched.step_seconds(rows, opening_steps)
+    rounds = take_turns(pair, rows, math.ceil(turn_seconds / step), seconds)
+    later_step = statistics.mean(alone for alone, _ in rounds)
+    return opening - WARMUP_STEPS * warmup_step - (opening_steps - WARMUP_STEPS) * later_step, rounds
 
 
-def measure(pairs: list[Pair], seconds: float) -> None:
-    for rows, share in ((rows_for_step(pairs[0][0]), 1 - TRIVIAL_SHARE), (0, TRIVIAL_SHARE)):
-        print(describe([take_turns(pair, rows, share * seconds / len(pairs)) for pair in pairs]), flush=True)
+def measure_trivial(pair: Pair, seconds: float) -> Rounds:
+    """The monitor first gets a window's time to adapt to the shorter step."""
+    plain, watched = pair
+    step = min(plain.step_seconds(0, WARMUP_STEPS) for _ in range(2))
+    watched.step_seconds(0, math.ceil(LONG_TURN_SECONDS / step))
+    return take_turns(pair, 0, math.ceil(SHORT_TURN_SECONDS / step), seconds)
+
+
+def measure(pairs: list[Pair], seconds: float | None) -> None:
+    answers = [(plain.answer(), watched.answer()) for plain, watched in pairs]
+    (device, _), _ = answers[0]
+    print(device, flush=True)
+    on_cpu = device.startswith("CPU")
+    seconds = seconds or (100 if on_cpu else 26)  # A CPU's speed varies far more than a GPU's.
+    for_each_pair = (1 - TRIVIAL_SHARE) * seconds / len(pairs) - OPENING_SECONDS
+    turn_seconds = SHORT_TURN_SECONDS if on_cpu else LONG_TURN_SECONDS
+
+    rows = rows_for_step(pairs[0][0])
+    results = [measure_computing(pair, rows, turn_seconds, for_each_pair) for pair in pairs]
+    first_steps = ", ".join(f"{watched - plain:+.1f}" for (_, plain), (_, watched) in answers)
+    openings = ", ".join(f"{opening * 1e3:+.0f}" for opening, _ in results)
+    print(f"once, by pair: {first_steps} s up to the first step's end; {openings} ms in the next {OPENING_SECONDS} s")
+    print(describe([rounds for _, rounds in results]), flush=True)
+    print(describe([measure_trivial(pairs[-1], TRIVIAL_SHARE * seconds)]), flush=True)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seconds", type=float, help="of measuring; 100 on a CPU and 5 on a GPU by default")
-    parser.add_argument("--pairs", type=int, default=3, help="of processes")
+    parser.add_argument("--seconds", type=float, help="of measuring; 100 on a CPU and 26 on a GPU by default")
+    parser.add_argument("--pairs", type=int, default=2, help="of processes")
     args = parser.parse_args()
     with started_pairs(args.pairs) as started:
-        device = wait_until_ready(started)
-        print(device, flush=True)
-        # A CPU's speed varies far more than a GPU's.
-        measure(started, args.seconds or (100 if device.startswith("CPU") else 5))
+        measure(started, args.seconds)

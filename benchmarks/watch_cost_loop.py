@@ -39,12 +39,14 @@ def main() -> None:
     layers = [layer for _ in range(8) for layer in (nn.Linear(WIDTH, WIDTH), nn.LayerNorm(WIDTH), nn.ReLU())]
     computing = train(nn.Sequential(*layers))
     trivial = train(nn.Linear(8, 8))
+    start = time.perf_counter()
     next(trivial)
     next(computing)
     computing.send(8)  # The libraries load now, in all the processes at once.
+    first_step_seconds = time.perf_counter() - start
 
     device = torch.cuda.get_device_name() if DEVICE == "cuda" else f"CPU, {torch.get_num_threads()} threads"
-    connection.send(f"{device}, torch {torch.__version__}")
+    connection.send((f"{device}, torch {torch.__version__}", first_step_seconds))
     while True:
         rows, steps = connection.recv()
         start = time.perf_counter()

@@ -19,6 +19,7 @@ import json
 import os
 import shutil
 import signal
+import socket
 import statistics
 import subprocess
 import sys
@@ -40,6 +41,7 @@ from benchmarks.watch_advice import ON_CPU, ON_GPU, Example, Job, follow_advice
 ROOT = Path(__file__).resolve().parents[1]
 WATCH = ("-m", "trainer", "watch", "run.dir=watched")
 TRACEML = (shutil.which("traceml") or str(Path(sys.executable).with_name("traceml")), "run", "--logs-dir=traceml")
+TRACEML_PROGRAM = "executor.py"  # It runs the script, and begins to measure only after the preloading.
 PARTS = ("gain", "weights", "traceml")
 VALIDATION_PHOTOS = 32
 TEXT_CHARACTERS = 2_000_000  # enough for 60 steps of 8 x 1,024 tokens
@@ -55,17 +57,22 @@ class Process:
         self._script.parent.mkdir(parents=True)
         self._script.touch()
         self._example = example
-        self._launcher = launcher
+        self.launcher = launcher
         self._timeout = timeout
         self._process: subprocess.Popen[bytes] | None = None
 
-    def preload(self) -> None:
-        """Start it as far as its imports."""
+    def preload(self, job: Job) -> None:
+        """Start it as far as its imports. Under `watch`, it can then run another job too."""
+        self._script.write_text(job.source)  # TraceML's launcher reads it.
         hook = self.folder / "preload"
         hook.mkdir()
         shutil.copy(watch_preload.__file__, hook / "sitecustomize.py")
-        libraries = f"{self._example.libraries} trainer.watch.tracking.start"
-        self._start((), [str(hook)], {watch_preload.VARIABLE: libraries})
+        libraries = self._example.libraries
+        program = TRACEML_PROGRAM
+        if self.launcher == WATCH:
+            libraries += " trainer.watch.tracking.start"
+            program = self._script.name
+        self._start(job.arguments, [str(hook)], {watch_preload.VARIABLE: libraries, watch_preload.PROGRAM: program})
 
     @property
     def is_importing(self) -> bool:
@@ -98,8 +105,10 @@ class Process:
             self._process = None
 
     def _start(self, arguments: Sequence[str], paths: list[str], variables: dict[str, str]) -> subprocess.Popen[bytes]:
-        separator = ["--args"] if self._launcher == TRACEML else []
-        command = [sys.executable, *self._launcher, str(self._script), *separator, *arguments]
+        options = []
+        if self.launcher == TRACEML:  # Several may be waiting for their turns.
+            options = [f"--master-port={free_port()}", f"--aggregator-port={free_port()}", "--args"]
+        command = [sys.executable, *self.launcher, str(self._script), *options, *arguments]
         search_path = os.pathsep.join(filter(None, [*paths, str(ROOT), os.environ.get("PYTHONPATH")]))
         env = os.environ | {"PYTHONPATH": search_path, "PYTHONUNBUFFERED": "1"} | variables
         with open(self.folder / "log", "w") as log:
@@ -120,11 +129,11 @@ class Trial:
         self._cleanup = cleanup
         self._first: Path | None = None
 
-    def preload(self) -> None:
-        """The first run as published, and the first with the fix."""
-        for _ in range(2):
-            self.preloaded.append(self._new_process(WATCH))
-            self.preloaded[-1].preload()
+    def preload(self, with_traceml: bool) -> None:
+        """The first run as published, the first with the fix, and TraceML's."""
+        for launcher in (WATCH, WATCH, TRACEML) if with_traceml else (WATCH, WATCH):
+            self.preloaded.append(self._new_process(launcher))
+            self.preloaded[-1].preload(self.job)
 
     def gain(self) -> None:
         """Follows the top finding. The published job and the fixed one then take turns."""
@@ -177,13 +186,22 @@ class Trial:
         data = self._folder / f"inputs{photos}"
         if not data.exists():
             prepare_data(photos, self._args.scripts, self._args.photos, data)
-        process = self.preloaded.pop(0) if self.preloaded and launcher == WATCH else self._new_process(launcher)
-        return process.run(job, data)
+        for process in self.preloaded:
+            if process.launcher == launcher:
+                self.preloaded.remove(process)
+                return process.run(job, data)
+        return self._new_process(launcher).run(job, data)
 
     def _new_process(self, launcher: Sequence[str]) -> Process:
         process = Process(self.job.example, self._folder, launcher, self._args.timeout)
         self._cleanup.callback(process.kill)
         return process
+
+
+def free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return int(probe.getsockname()[1])
 
 
 def prepare_data(photo_count: int, scripts: Path, photos: Path, folder: Path) -> None:
@@ -271,12 +289,13 @@ def attempt(title: str, work: Callable[[], None]) -> bool:
     return True
 
 
-def preload(trials: Sequence[Trial], timeout: float) -> None:
+def preload(trials: dict[str, Trial], args: argparse.Namespace) -> None:
     """All import at once, and then sleep, so that nothing runs beside a measurement."""
-    for trial in trials:
-        trial.preload()
-    deadline = time.monotonic() + timeout
-    while any(process.is_importing for trial in trials for process in trial.preloaded) and time.monotonic() < deadline:
+    for name, trial in trials.items():
+        trial.preload(with_traceml="traceml" in args.parts and name in args.traceml_on)
+    processes = [process for trial in trials.values() for process in trial.preloaded]
+    deadline = time.monotonic() + args.timeout
+    while any(process.is_importing for process in processes) and time.monotonic() < deadline:
         time.sleep(0.1)
 
 
@@ -307,7 +326,7 @@ def main() -> None:
                 cleanup.callback(shutil.rmtree, folder)
             trials[name] = Trial((ON_GPU if args.gpu else ON_CPU)[name], args, folder, cleanup)
         if args.preload:
-            results.append(attempt("imports", partial(preload, list(trials.values()), args.timeout)))
+            results.append(attempt("imports", partial(preload, trials, args)))
         for part in args.parts:
             for name, trial in trials.items():
                 if part != "traceml" or name in args.traceml_on:

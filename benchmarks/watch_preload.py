@@ -11,6 +11,7 @@ import sys
 from pathlib import Path
 
 VARIABLE = "WATCH_PRELOAD"  # the modules' names
+PROGRAM = "WATCH_PRELOAD_IN"  # the name of the Python file whose process waits. Its launchers must not.
 READY = "preloaded"  # a file in the process's folder
 
 
@@ -21,7 +22,7 @@ def wait_for_turn() -> None:
     sys.argv[1:] = json.loads(sys.stdin.readline())
 
 
-if VARIABLE in os.environ and sys.argv[0].endswith(".py"):  # `-m trainer watch` comes first, and becomes the script.
+if VARIABLE in os.environ and Path(sys.argv[0]).name == os.environ[PROGRAM]:
     try:
         wait_for_turn()
     except Exception as error:  # Python would only print it, and run the script without its arguments.
