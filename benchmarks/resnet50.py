@@ -138,7 +138,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("photos", type=Path)
     parser.add_argument("--as-is", action="store_true", help="time the photos themselves, not the imagenet mix")
-    parser.add_argument("--trees", type=Path, help="keep the mixes in this folder, and use those that it has")
+    parser.add_argument("--trees", type=Path, help="keep the mixes and shards in this folder, or use those there")
     parser.add_argument("--repeats", type=int, default=1)
     parser.add_argument("--seconds", type=float, default=15, help="for which the trainer is timed")
     parser.add_argument("--only", nargs="+", default=[""], metavar="WORD", help="the rows with one of these")
@@ -157,7 +157,7 @@ def main() -> None:
         if args.as_is:
             root = Path(scratch, "as-is")
             link_tree(find_photos(args.photos), root)
-        rows = contenders(root, trees / "web", Path(scratch, "shards"), args.seconds)
+        rows = contenders(root, trees / "web", root.parent / f"{root.name}-shards", args.seconds)
         print_results(measure({name: row for name, row in rows.items() if is_wanted(name)}, args.repeats))
 
 

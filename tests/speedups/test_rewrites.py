@@ -229,15 +229,39 @@ def test_only_plain_self_attention_is_replaced(options, expected):
     check(Attends(**options), torch.randn(3, 5, 16), expected)
 
 
-def test_an_odd_vocabulary_is_padded_unseen():
-    model = nn.Linear(8, 4099)
+class Head(nn.Linear):
+    def __init__(self, after):
+        super().__init__(8, 4099)
+        self.after = after
+
+    def forward(self, x):
+        return self.after(functional.linear(x, self.weight, self.bias), torch.tensor([0, 4098, -100, 7, 7, 1]))
+
+
+def loss_of(logits, targets, **options):
+    return functional.cross_entropy(logits.float().view(-1, 4099), targets, reduction="none", **options)
+
+
+@pytest.mark.parametrize(
+    ("after", "ending"),
+    [
+        (lambda logits, targets: logits.view(-1), "without_padding"),
+        (loss_of, "masked_rows"),
+        (lambda logits, targets: loss_of(logits, targets, label_smoothing=0.1), "without_padding"),
+        (lambda logits, targets: loss_of(logits, targets, weight=torch.ones(4099)), "without_padding"),
+        (lambda logits, targets: loss_of(logits, torch.full((6, 4099), 1 / 4099)), "without_padding"),
+        (lambda logits, targets: loss_of(logits, targets) + logits.amax(), "without_padding"),
+    ],
+)
+def test_an_odd_vocabulary_is_padded_unseen(after, ending):
+    model = Head(after)
     eager = copy.deepcopy(model)
     x = torch.randn(2, 3, 8)
     call, found = rewritten(model)
     results = train_once(call, model, x, torch.bfloat16)
-    assert found == {"padded_linear": 1}
-    assert results["output"].is_contiguous()
-    torch.testing.assert_close(results, train_once(eager, eager, x, torch.bfloat16), rtol=0.02, atol=0.02)
+    assert found == {"padded_linear": 1, ending: 1}
+    found_errors = errors(results, train_once(eager, eager, x, torch.bfloat16))
+    assert found_errors["output"] < 1e-4 and max(found_errors.values()) < 0.01
 
 
 @pytest.mark.gpu

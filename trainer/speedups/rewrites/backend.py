@@ -12,14 +12,14 @@ from torch.fx import GraphModule
 
 from trainer import torch_compat
 
-# By name, since they need Triton.
+# By name, since most need Triton.
 REWRITES = {
     "batch_norm": "convolutional:fuse_batch_norms",
     "max_pool": "convolutional:replace_max_pools",
     "patches": "transformer:replace_patch_embeddings",
     "gelu": "transformer:fuse_gelus",
     "attention": "transformer:replace_attention",
-    "vocabulary": "transformer:pad_vocabularies",
+    "vocabulary": "vocabulary:pad_vocabularies",
 }
 
 

@@ -1,4 +1,4 @@
-"""Finds the parts of a transformer that have a faster form: patches, attention, GELU, and an odd vocabulary."""
+"""Finds the parts of a transformer that have a faster form: patches, GELU and attention."""
 
 import inspect
 
@@ -12,9 +12,6 @@ from trainer.speedups.rewrites.nodes import arguments, call_before, calls, examp
 from trainer.speedups.rewrites.tiles import suits_kernels
 
 MOST_IMAGE_CHANNELS = 4
-ALIGNMENT = 8  # Tensor cores' fastest kernels need rows of whole 16-byte vectors.
-PADDED_MULTIPLE = 64
-FEWEST_OUTPUTS_TO_PAD = 4096
 UNSUPPORTED = (
     *("bias_k", "bias_v", "add_zero_attn", "key_padding_mask", "need_weights", "attn_mask"),
     *("use_separate_proj_weight", "static_k", "static_v", "is_causal"),
@@ -85,22 +82,3 @@ def self_attention(
     )
     attended = functional.scaled_dot_product_attention(query, key, value).transpose(1, 2).flatten(2)
     return functional.linear(attended, out_weight, out_bias).transpose(0, 1), None
-
-
-def pad_vocabularies(graph: Graph) -> None:
-    for node in [node for node in graph.nodes if calls(node, [functional.linear])]:
-        given = arguments(node, "input weight bias")
-        weight = example(given["weight"])
-        output = example(node)
-        if weight is None or output is None or weight.ndim != 2 or output.dtype not in (torch.bfloat16, torch.float16):
-            continue
-        size = weight.shape[0]
-        if isinstance(size, int) and size >= FEWEST_OUTPUTS_TO_PAD and size % ALIGNMENT:
-            replace(node, call_before(node, padded_linear, *given.values()))
-
-
-def padded_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    size = weight.shape[0]
-    missing = -size % PADDED_MULTIPLE
-    bias = None if bias is None else functional.pad(bias, (0, missing))
-    return functional.linear(x, functional.pad(weight, (0, 0, 0, missing)), bias)[..., :size].contiguous()
