@@ -54,6 +54,13 @@ def test_a_data_set_of_a_library_has_no_line_but_its_slow_transform_is_named():
     assert finding.line is None and "70% is in GaussianBlur.forward, and 30% is in pil_loader" in finding.evidence
 
 
+def test_a_line_that_may_only_wait_for_the_gpu_widens_the_gain_of_the_slow_line_beside_it():
+    record = rank(0, {"rest": 0.6}, {"gpu_util": 0.38}, syncs=["train.py:8: print(loss.item())"])
+    (finding,) = diagnose(script(sampled(record, ("rest", [9], 50), ("rest", [8], 25), ("forward", [5], 25))))
+    assert finding.line == "train.py:9"
+    assert finding.gain_range == pytest.approx((1.94, 2.39), abs=0.01)  # if it holds 50 of the 60 lost seconds, or all
+
+
 def loading_in_short_steps(*stacks):
     """Steps of 4 ms with no workers: 1.6 ms of loading, and 2 ms in which the GPU waits for Python."""
     counts = {"data_host_seconds": 40.0, "data_cpu_seconds": 40.0}
@@ -154,6 +161,12 @@ def test_16_bits_get_only_a_range_unless_the_step_is_all_large_products():
     assert "Expect 1.9 to 4.6 times" in finding_outlook(mixed)
     (products,) = diagnose(script(float32_at(0.72)))
     assert products.gain_range[0] < products.expected_gain < products.gain_range[1] < 1.5 * products.gain_range[0]
+
+
+def test_the_range_for_tf32_allows_for_products_that_run_far_below_their_peak():
+    flops = {"float32": 0.5 * 495e12 / 2560}
+    (finding,) = diagnose(script(rank(0, {}, {"gpu_util": 1.0}, flops_per_sample=flops, workers=0, tf32=True)))
+    assert finding.gain_range == pytest.approx((1.68, 2.6), abs=0.02)
 
 
 def test_a_frameworks_one_line_isnt_all_taken_for_waiting_at_its_sync():

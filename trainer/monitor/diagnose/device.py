@@ -191,6 +191,9 @@ def _with_gain_in_16_bits(finding: Finding, rank: RankRecord, dtype: str) -> Fin
     if has_slow_products and share_of_peak < ALL_PRODUCTS * share:
         low = min(low, _least_gain(share, share_of_peak, ratio_of_peaks))
         expected = min(expected, math.sqrt(low * high))
+    elif dtype == "float32" and not has_slow_products:
+        # TF32's kernels for backward can be far below their peak. What looks like other work may then be products.
+        high = max(high, gain(math.inf, BEST_STEP_MFUS[-1]))
     return dataclasses.replace(finding, expected_gain=expected, gain_range=gain_range(low, high))
 
 

@@ -83,6 +83,15 @@ def phase_line(rank: RankRecord, phase: str) -> SlowLine | None:
     return _slow_line(rank, seen, is_outside_step, lost, outermost=phase == "validation")
 
 
+def largest_part(rank: RankRecord, phase: str, slow: SlowLine) -> float:
+    """The most of the phase that the line may hold: that is if the other lines with a sync only wait."""
+    waiting = set(_sync_lines(rank)) - {slow.line}
+    seen = [
+        entry for entry in _seen(rank, phase) if slow.line in entry.stack.lines or not waiting & {*entry.stack.lines}
+    ]
+    return max(slow.part, _seconds(seen, slow.line) / _seconds(seen)) if waiting else slow.part
+
+
 def straggler_line(run: RunRecord, rank: RankRecord, late_share: float) -> SlowLine | None:
     """The line that explains why `rank` is late for `late_share` of the time, and that the other ranks hardly run."""
     others = [_of_training_thread(other) for other in run.ranks if other is not rank]

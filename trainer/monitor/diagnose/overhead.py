@@ -15,7 +15,7 @@ from trainer.monitor.diagnose.finding import (
     setting_fix,
     step_ms,
 )
-from trainer.monitor.diagnose.lines import SlowLine, phase_line, with_line
+from trainer.monitor.diagnose.lines import SlowLine, largest_part, phase_line, with_line
 from trainer.monitor.diagnose.pace import gpu_idle_share
 from trainer.monitor.diagnose.wording import script_fix
 from trainer.monitor.measure.records import ANOMALY_DETECTION, GROUPS, LAUNCH_BLOCKING, RankRecord, RunRecord
@@ -127,7 +127,9 @@ def _own_code(run: RunRecord, rank: RankRecord, slow: SlowLine | None) -> Findin
     share = slow.part * rank.tally.share("rest")
     factor = _times_less_often(share)
     finding = _phase_finding(run, rank, "rest", f"Run that line {factor} times less often, or make it cheaper.")
-    return dataclasses.replace(finding, expected_gain=gain_from_saving(share * (1 - 1 / factor)))
+    most_share = largest_part(rank, "rest", slow) * rank.tally.share("rest")
+    low, high = (gain_from_saving(saved * (1 - 1 / factor)) for saved in (share, most_share))
+    return dataclasses.replace(finding, expected_gain=math.sqrt(low * high), gain_range=gain_range(low, high))
 
 
 def _phase_finding(run: RunRecord, rank: RankRecord, phase: str, fix: str) -> Finding:
