@@ -19,7 +19,7 @@ from trainer.optim import build_optimizer, lr_factor
 from trainer.plan.facts import Machine, Workload
 from trainer.plan.placement import place
 from trainer.plan.plan import make_plan
-from trainer.plan.speed import after_timing, rewrites_after_timing
+from trainer.plan.speed import after_timing, rewrite_names, rewrites_after_timing
 from trainer.speedups.rewrites.backend import REWRITES
 from trainer.step.model import is_mostly_pointwise
 from trainer.training.image_inputs import cache_filling
@@ -83,12 +83,20 @@ def test_a_resnet_50_skips_cudnns_search_and_folds_its_stem_where_that_was_seen_
 
 def test_rewrites_are_on_where_they_were_seen_to_pay_and_python_has_time_to_launch_them():
     speed = plan(host(), IMAGES).speed
-    assert speed.rewrites.value == tuple(REWRITES)
-    assert values(host(capability=(8, 0)))["rewrites"] == ()
+    assert rewrite_names(speed.rewrites.value) == tuple(REWRITES)
+    assert values(host(capability=(8, 0)))["rewrites"] is False
     cases = [(0.3, False), (0.9, True), (0.4, False)]
     assert [bool(rewrites_after_timing(speed, issue, 1, graph).value) for issue, graph in cases] == [True, True, False]
     chosen = plan(host(capability=(8, 0)), IMAGES, speed__rewrites=("gelu",)).speed
     assert rewrites_after_timing(chosen, 0.9, 1, graph=False).value == ("gelu",)
+
+
+@pytest.mark.parametrize(
+    ("value", "names"), [(True, tuple(REWRITES)), (False, ()), ((), ()), (("gelu", "patches"), ("gelu", "patches"))]
+)
+def test_rewrites_are_switched_all_at_once_or_by_name(value, names):
+    for capability in [(8, 0), (9, 0)]:
+        assert rewrite_names(plan(host(capability=capability), speed__rewrites=value).speed.rewrites.value) == names
 
 
 def test_the_cache_goes_where_it_fits():

@@ -81,7 +81,7 @@ def test_a_compile_that_fails_with_rewrites_is_tried_without_them():
     Path("traced.py").write_text(BACKEND.format(body="print('traced'); return graph") + breaking)
     run = train(f"{SGD} recipe=traced train.max_steps=8 speed.compile=true speed.rewrites=[gelu]")
     settings = run.summary["settings"]
-    assert (settings["compile"]["value"], settings["rewrites"]["value"]) == (True, [])
+    assert (settings["compile"]["value"], settings["rewrites"]["value"]) == (True, False)
     assert run.output.count("traced\n") == 1
     assert_same_weights(run.checkpoint()["model"], plain_loop(8)[0])
 

@@ -21,6 +21,8 @@ STARVED = 0.9
 MAX_EXCHANGE = 0.02
 MAX_EXCHANGE_IF_STARVED = 0.1
 
+Rewrites = bool | tuple[str, ...]  # all, none, or those named
+
 
 @dataclass(frozen=True)
 class Speed:
@@ -33,7 +35,7 @@ class Speed:
     compile: Setting[bool | str]  # "auto" until steps have been timed
     cuda_graph: Setting[bool | str]
     fold_stem: Setting[bool]
-    rewrites: Setting[tuple[str, ...]]
+    rewrites: Setting[Rewrites]
 
 
 def plan_speed(
@@ -125,18 +127,22 @@ def after_timing(
     return Setting(repays, f"about {seconds_left / 60:.1f} min of steps remain, {verdict} a compile"), graph
 
 
-def rewrites_after_timing(
-    speed: Speed, issue_seconds: float, step_seconds: float, graph: bool
-) -> Setting[tuple[str, ...]]:
+def rewrites_after_timing(speed: Speed, issue_seconds: float, step_seconds: float, graph: bool) -> Setting[Rewrites]:
     """Faster kernels gain nothing if Python sets the pace, and these take it longer to launch."""
     is_open = speed.rewrites.value and not speed.rewrites.is_users
     if is_open and not graph and _compiled_issue_seconds(speed, issue_seconds) > COMPILED_SHARE * step_seconds:
-        return Setting((), "with no CUDA graph, Python's time would limit the step")
+        return Setting(False, "with no CUDA graph, Python's time would limit the step")
     return speed.rewrites
 
 
+def rewrite_names(rewrites: Rewrites) -> tuple[str, ...]:
+    if isinstance(rewrites, tuple):
+        return rewrites
+    return get_args(Rewrite) if rewrites else ()
+
+
 def _compiled_issue_seconds(speed: Speed, issue_seconds: float) -> float:
-    rewrites_norms = "batch_norm" in speed.rewrites.value and speed.channels_last.value
+    rewrites_norms = "batch_norm" in rewrite_names(speed.rewrites.value) and speed.channels_last.value
     return issue_seconds * REWRITTEN_ISSUE if rewrites_norms else issue_seconds
 
 
@@ -182,10 +188,10 @@ def _fold_stem(speed: SpeedConfig, gpu: Gpu | None, work: Workload, precision: s
     return choose(speed.fold_stem, False, "it is known to pay only in bf16 on compute capability 9")
 
 
-def _rewrites(speed: SpeedConfig, gpu: Gpu | None, precision: str) -> Setting[tuple[str, ...]]:
+def _rewrites(speed: SpeedConfig, gpu: Gpu | None, precision: str) -> Setting[Rewrites]:
     if gpu and gpu.capability[0] == 9 and precision == "bf16":
-        return choose(speed.rewrites, get_args(Rewrite), "once compiled, where the model has them")
-    return choose(speed.rewrites, (), "they are known to pay only in bf16 on compute capability 9")
+        return choose(speed.rewrites, True, "once compiled, faster forms of BatchNorm, GELU and others")
+    return choose(speed.rewrites, False, "they are known to pay only in bf16 on compute capability 9")
 
 
 def _left_to_timing(configured: bool | str, gpu: Gpu | None, total_steps: int | None) -> Setting[bool | str]:

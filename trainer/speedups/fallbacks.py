@@ -70,7 +70,7 @@ class Fallbacks:
         elif self._compiler.may_have_caused(error, step_number):
             if self._compiler.drop_rewrites(step_number):
                 reason = f"the compile failed, and is tried without them: {_first_line(error)}"
-                self._settle("rewrites", Setting((), reason))
+                self._settle("rewrites", Setting(False, reason))
             else:
                 self._give_up_compile(_first_line(error))
             recovered = True

@@ -21,7 +21,7 @@ from trainer.messages import notice
 from trainer.monitor import Monitor
 from trainer.plan.facts import Basis, Setting
 from trainer.plan.plan import Plan
-from trainer.plan.speed import after_timing, rewrites_after_timing
+from trainer.plan.speed import after_timing, rewrite_names, rewrites_after_timing
 from trainer.recipe import Recipe
 from trainer.speedups.around_gathers import parts_to_compile
 from trainer.speedups.compiler import Compiler
@@ -200,8 +200,9 @@ class StepRunner:
         rewrites = rewrites_after_timing(speed, self._issue_seconds, self._step_seconds, self._graph.value)
         if rewrites != speed.rewrites:
             self._settle("rewrites", rewrites)
+        names = rewrite_names(rewrites.value)
         try:
-            self._compiler.compile(modules, speed.fold_stem.value, self._is_random, self._number, rewrites.value)
+            self._compiler.compile(modules, speed.fold_stem.value, self._is_random, self._number, names)
         except RuntimeError as error:
             self._settle("compile", Setting(False, f"it isn't available: {error}"))
 

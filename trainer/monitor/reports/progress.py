@@ -30,7 +30,7 @@ _GPU_SETTINGS = {
     "compile": ("speed.compile", False),
     "cuda_graph": ("speed.cuda_graph", False),
     "fold_stem": ("speed.fold_stem", False),
-    "rewrites": ("speed.rewrites", ()),
+    "rewrites": ("speed.rewrites", False),
 }
 
 
