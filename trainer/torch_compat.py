@@ -1,6 +1,6 @@
 """Every private name of torch that the trainer uses, so that a new release of torch is checked in one place.
 
-All were checked on torch 2.8 and 2.14, and all but those for FSDP and recomputation on 2.11.
+All were checked on torch 2.8, 2.11 and 2.14, unless a comment says otherwise.
 A test keeps such names out of the other modules.
 """
 
