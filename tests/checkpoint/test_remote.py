@@ -64,6 +64,14 @@ def test_removing_the_local_copy_doesnt_delete_the_run(url):
     assert Path("bucket/run/checkpoints/last.pt").read_text() == "sent"
 
 
+def test_a_users_file_of_a_kind_that_is_never_sent_isnt_deleted(url):
+    Path("bucket/run").mkdir(parents=True)
+    Path("bucket/run/uv.lock").write_text("the environment")
+    local_folder(url)
+    RemoteFolder(url).send()
+    assert Path("bucket/run/uv.lock").read_text() == "the environment"
+
+
 def test_files_that_cant_be_sent_are_named_and_sent_later(url, monkeypatch):
     monkeypatch.setattr(uploader, "CLOSING_SECONDS", 0)
     sender = uploader.Uploader(url, lambda: None)

@@ -74,11 +74,13 @@ class RemoteFolder:
         with self._lock, ExitStack() as stack:
             record = self._read_record()
             # These are opened first and sent last, so that the shards and frozen weights that they name are there.
-            paths = [self.local / "checkpoints" / name for name in ("best.pt", "last.pt")]
-            opened = {path: stack.enter_context(path.open("rb")) for path in paths if path.exists()}
-            others = [path for path in sorted(self.local.rglob("*"), key=_is_checkpoint) if _is_sent(path)]
-            for path in [*(path for path in others if path not in opened), *opened]:
-                name = path.relative_to(self.local).as_posix()
+            best = self.local / "checkpoints" / "best.pt"
+            last = self.local / "checkpoints" / "last.pt"
+            opened = {path: stack.enter_context(path.open("rb")) for path in (best, last) if path.exists()}
+            files = [path for path in sorted(self.local.rglob("*"), key=_is_checkpoint) if path.is_file()]
+            others = [path for path in files if _is_sent(path) and path not in opened]
+            for path in [*others, *opened]:
+                name = self._name_of(path)
                 with opened.get(path) or path.open("rb") as file:
                     version = _local_version(os.fstat(file.fileno()))
                     if record.get(name, {}).get("local") != version:
@@ -87,14 +89,19 @@ class RemoteFolder:
                         _upload(file, system, f"{root}/{name}", beat)
                         record[name] = {"remote": _remote_version(system.info(f"{root}/{name}")), "local": version}
                         write_json(self._record, record)
+
+            if self._name_of(last) in record and last not in opened:
+                return  # The local copy was removed, which is no reason to delete the run.
             # Not what went while this was sending: the last.pt that was just sent may still name it.
-            for name in record.keys() - {path.relative_to(self.local).as_posix() for path in others}:
-                if "checkpoints/last.pt" in record and paths[1] not in opened:
-                    break  # The local copy was removed, which is no reason to delete the run.
+            for name in record.keys() - set(map(self._name_of, files)):
                 with suppress(FileNotFoundError):
                     system.rm_file(f"{root}/{name}")
                 del record[name]
                 write_json(self._record, record)
+
+    def _name_of(self, path: Path) -> str:
+        """A local file's name within the run folder."""
+        return path.relative_to(self.local).as_posix()
 
     def _claim(self, name: str, record: dict[str, dict[str, str]], system: Any, root: str) -> None:
         """Refuse to replace a checkpoint that this run neither fetched nor sent. Remote storage has no locks."""
@@ -139,7 +146,7 @@ def _is_checkpoint(path: Path) -> bool:
 
 
 def _is_sent(path: Path) -> bool:
-    return path.is_file() and path.suffix not in (PARTIAL_SUFFIX, ".tmp") and not path.name.endswith(".lock")
+    return path.suffix not in (PARTIAL_SUFFIX, ".tmp") and not path.name.endswith(".lock")
 
 
 def _local_version(stat: os.stat_result) -> str:
