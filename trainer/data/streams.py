@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from itertools import count, islice
 from typing import Any, NamedTuple
 
-from torch.utils.data import IterableDataset
+from torch.utils.data import IterableDataset, get_worker_info
 
 from trainer.data.batches import Batch, even_slices
 from trainer.data.fingerprints import Fingerprint, differing_fields, fingerprint
@@ -50,7 +50,9 @@ def read_shard(
     """One epoch of what a sharded stream gives this rank, or this worker."""
     share = order.share()
     size = share.stop - share.start if order.training else order.batch_size
-    for step, samples in enumerate(_chunks(dataset, order, epoch, size)):
+    worker = get_worker_info()
+    reader = (order.rank, worker.id if worker else 0)
+    for step, samples in enumerate(_chunks(dataset, order, epoch, size, reader)):
         if step == 0:
             yield _opening(samples)
         if samples and (len(samples) == size or not order.training):
@@ -100,15 +102,22 @@ def check_openings(openings: list[Opening], mode: str) -> None:
         )
 
 
-def _chunks(dataset: IterableDataset[Any], order: Order, epoch: int, size: int) -> Iterator[list[Any]]:
-    """An epoch in lists of `size` samples. The last one is shorter, and may be empty."""
+def _chunks(
+    dataset: IterableDataset[Any], order: Order, epoch: int, size: int, reader: tuple[int, ...] = ()
+) -> Iterator[list[Any]]:
+    """An epoch in lists of `size` samples. The last one is shorter, and may be empty.
+
+    Each `reader` of a sharded stream has seeds of its own, or all would augment alike. Only the first list is seeded
+    alike on all: a stream may shuffle its files there before it divides them, and the openings have to be comparable.
+    """
     seed_cpu_generators(derive_seed(order.seed, epoch))
     if hasattr(dataset, "set_epoch") and order.training:
         dataset.set_epoch(epoch)
     stream = iter(dataset)
     for step in count():
+        seeded_for = reader if step > 0 else ()
         # Without workers the training step uses the same generators in between.
-        seed_cpu_generators(derive_seed(order.seed, epoch, step))
+        seed_cpu_generators(derive_seed(order.seed, epoch, step, *seeded_for))
         samples = list(islice(stream, size))
         yield samples
         if len(samples) < size:

@@ -173,7 +173,9 @@ def log_destinations(config: Config) -> list[str]:
 def _open_validation_feed(job: Job, progress: Progress, stack: ExitStack) -> Lookahead | None:
     if not job.plan.limits.validates:
         return None
-    feed = job.inputs.validation_feed(job.plan, validations_left(job.plan, progress))
+    # A stream may end before its length says, and the run's steps then take more epochs.
+    passes = None if job.inputs.kind == "stream" else validations_left(job.plan, progress)
+    feed = job.inputs.validation_feed(job.plan, passes)
     if feed is None:
         return None
     stack.enter_context(closing(feed))
