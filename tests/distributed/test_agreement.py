@@ -4,6 +4,7 @@ import collections
 import os
 import random
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from tests.running import train
 from trainer import Recipe, UserError
 from trainer.data.fingerprints import fingerprint, probe_samples
 from trainer.data.streams import Opening, check_openings
+from trainer.distributed.agreement import compare_config
 from trainer.recipe_hooks import calls_itself, has_hook
 
 HEAD = """
@@ -67,6 +69,17 @@ class Unseeded(toy.Noisy):
         return super().__getitem__(index)
 """)
     assert train(f"{SGD} recipe=mine train.max_steps=4", ranks=2).summary["steps"] == 4
+
+
+def test_a_users_own_key_may_differ_even_if_it_begins_like_a_shared_one(capsys):
+    def compare(**on_rank_1):
+        ranks = SimpleNamespace(gather=lambda own: [own, {key: on_rank_1.get(key, own[key]) for key in own}])
+        compare_config({"seed": 0, "seed_offset": 0}, ranks)
+
+    compare(seed_offset=1)
+    assert "WARNING: the ranks have different settings: seed_offset is 0 on rank 0" in capsys.readouterr().out
+    with pytest.raises(UserError, match="seed is 0 on rank 0 and 1 on rank 1"):
+        compare(seed=1)
 
 
 def test_probing_leaves_the_data_set_as_it_was():

@@ -50,8 +50,9 @@ class RanksDrifted(UserError):
 
 def compare_config(config: dict[str, Any], group: Group) -> None:
     """Compare the SHARED_KEYS. Paths may differ, since nodes can keep the same files in different places."""
+    trainers_keys = flatten({name: value for name, value in config.items() if name in TOP_LEVEL_KEYS})
     shared = {}
-    for key, value in flatten(config).items():
+    for key, value in trainers_keys.items():
         if key.startswith(SHARED_KEYS) and key != "train.accumulate":
             shared[key] = "a path" if _is_path(value) else value
     difference = _first_difference(shared, group)
