@@ -118,6 +118,18 @@ def test_stolen_time_is_a_share_of_what_the_cores_asked_for(monkeypatch):
     assert host_probes.read_host().stolen == pytest.approx(0.25)
 
 
+@pytest.mark.parametrize(("local_rank", "is_worker"), [("0", True), ("1", False)])
+def test_a_rank_that_this_one_started_isnt_a_loader_worker(local_rank, is_worker):
+    read = CpuReader(threading.get_native_id(), all_threads=False)
+    command = [sys.executable, "-S", "-c", "sum(range(10**7)); print(flush=True); input()"]
+    environment = os.environ | {"LOCAL_RANK": local_rank}  # as Lightning's rank 0 starts the others
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment) as child:
+        child.stdout.readline()
+        worker_cores = read()["worker_cores"]
+        child.communicate(b"\n")
+    assert (worker_cores > 0) == is_worker
+
+
 def test_what_triton_lacks_is_named(monkeypatch, tmp_path):
     pytest.importorskip("triton")
     monkeypatch.delenv("CC", raising=False)

@@ -3,12 +3,14 @@
 import os
 import re
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from time import perf_counter
 
 import psutil
 
 from trainer.hardware.cpu import allowed_cores, cgroup_folders, core_seconds, read_text
+from trainer.monitor.measure.processes import child_pids, is_another_rank
 
 MIN_WANTED_CORES = 0.25  # Cores that mostly sleep are often late to wake, which costs the job nothing.
 
@@ -31,7 +33,9 @@ class CpuReader:
         """`training_thread` is a native id, and `node_cores` is how many all the ranks of this node have."""
         self._node_cores = node_cores
         self._all_threads = all_threads
+        self._training_thread = training_thread
         self._training_task = Path(f"/proc/self/task/{training_thread}")
+        self._is_another_rank = cache(is_another_rank)
         stat_files = [folder / "cpu.stat" for folder in cgroup_folders("cpu")]
         self._cgroup_stats = [file for file in stat_files if file.exists()]
         # Workers and threads stay in these after they have ended, so that the totals never drop.
@@ -78,7 +82,7 @@ class CpuReader:
             "process_cores": times.user + times.system,
             "worker_cores": times.children_user + times.children_system,
         }
-        for pid in self._children():
+        for pid in self._workers():
             with suppress(psutil.Error):
                 totals["worker_cores"] += sum(psutil.Process(pid).cpu_times()[:4])  # with programs that it ran
             last_known = self._queued_by_worker.get(pid, 0.0)
@@ -102,11 +106,9 @@ class CpuReader:
             totals["threads_queued"] = sum(self._queued_by_thread.values())
         return totals
 
-    def _children(self) -> list[int]:
-        listing = self._training_task / "children"
-        if listing.exists():  # psutil would read every process on the host.
-            return [int(pid) for pid in read_text(listing).split()]
-        return [child.pid for child in psutil.Process().children()]
+    def _workers(self) -> list[int]:
+        children = child_pids(os.getpid(), self._training_thread)
+        return [pid for pid in children if not self._is_another_rank(pid)]
 
 
 def _queued_seconds(task: Path) -> float | None:

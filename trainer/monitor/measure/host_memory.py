@@ -10,6 +10,7 @@ from time import perf_counter, thread_time
 import psutil
 
 from trainer.hardware.cpu import free_memory, memory_limit, read_text
+from trainer.monitor.measure.processes import child_pids, is_another_rank
 
 # An exact count walks the page tables, 10 ms or more for a process that has imported torch.
 EXACT_COUNT_SHARE = 0.002  # of one core
@@ -42,7 +43,7 @@ class HostMemoryReader:
         self._count_exactly()
 
     def __call__(self) -> dict[str, float]:
-        has_more_workers = len(_children(os.getpid(), self._thread)) > self._most_children
+        has_more_workers = len(child_pids(os.getpid(), self._thread)) > self._most_children
         if has_more_workers or perf_counter() >= self._next_count_at:
             self._count_exactly()
         growth = {pid: (_counter(pid) or before) - before for pid, before in self._counters.items()}
@@ -59,7 +60,7 @@ class HostMemoryReader:
 
     def _count_exactly(self) -> None:
         began = thread_time()
-        children = _children(os.getpid(), self._thread)
+        children = child_pids(os.getpid(), self._thread)
         self._most_children = max(len(children), self._most_children)
         self._total = self._workers = 0
         self._counters: dict[int, int] = {}
@@ -73,31 +74,13 @@ class HostMemoryReader:
         self._next_count_at = perf_counter() + (thread_time() - began) / share_of_core
 
 
-def _children(pid: int, thread: int) -> list[int]:
-    """Those that the process's first thread or `thread` started."""
-    listings = [_PROC / f"{pid}/task/{task}/children" for task in {pid, thread}]
-    if (_PROC / f"{os.getpid()}/task/{os.getpid()}/children").exists():  # psutil would read every process on the host.
-        return [int(child) for listing in listings for child in read_text(listing).split()]
-    with suppress(psutil.Error):
-        return [child.pid for child in psutil.Process(pid).children()]
-    return []
-
-
 def _workers_among(children: list[int]) -> list[int]:
     """With their descendants, since a fork server stands between a rank and its workers."""
     workers = []
     for pid in children:
-        if not _is_another_rank(pid):
-            workers += [pid, *_workers_among(_children(pid, pid))]
+        if not is_another_rank(pid):
+            workers += [pid, *_workers_among(child_pids(pid, pid))]
     return workers
-
-
-def _is_another_rank(pid: int) -> bool:
-    """Under Lightning, rank 0 starts the others."""
-    own_rank = os.environ.get("LOCAL_RANK", "0")
-    with suppress(psutil.Error, OSError):
-        return psutil.Process(pid).environ().get("LOCAL_RANK", own_rank) != own_rank
-    return False
 
 
 def _counter(pid: int) -> int:
