@@ -78,7 +78,7 @@ def _require_shared(run_folder: Path, group: Group) -> None:
     token = run_folder / group.broadcast(f".shared-{secrets.token_hex(4)}")
     if group.rank == 0:
         token.touch()
-    group.gather(None)
+    group.barrier()
     deadline = time.monotonic() + SHARED_SECONDS
     while not token.exists() and time.monotonic() < deadline:
         time.sleep(0.2)

@@ -33,7 +33,7 @@ register_collectives(__file__)  # A rank that stands still here is waiting, and 
 class Group:
     """The ranks of a job. `Group()` is a job of one process, in which nothing is sent.
 
-    Every method but `collectives` is a collective: all ranks must call it, in the same order.
+    Every method but `collective_count` is a collective: all ranks must call it, in the same order.
     """
 
     rank: int = 0
@@ -49,6 +49,10 @@ class Group:
         dist.all_gather_object(values, value, group=self.cpu)
         return values
 
+    def barrier(self) -> None:
+        """Wait until every rank has got here."""
+        self.gather(None)
+
     def broadcast(self, value: T, source: int = 0) -> T:
         """The `value` of rank `source`. It must be picklable."""
         box = [value]
@@ -63,6 +67,10 @@ class Group:
         tensor = torch.tensor(values, dtype=torch.float64)
         dist.all_reduce(tensor, dist.ReduceOp.MAX, group=self.cpu)
         return tensor.tolist()
+
+    def any(self, flag: bool) -> bool:
+        """Whether `flag` is true on some rank."""
+        return bool(self.largest([flag])[0])
 
     def total(self, value: float) -> float:
         """The sum of `value` over the ranks."""

@@ -143,7 +143,7 @@ def assemble_loop(
         forecast_memory = partial(forecast.report, shard_ranks=weights.shard_ranks, monitor=monitor)
 
     stop = stack.enter_context(catching_signals())
-    job.group.gather(None)  # No rank trains until all of them catch signals.
+    job.group.barrier()  # No rank trains until all of them catch signals.
     return Loop(
         job,
         state,

@@ -57,7 +57,7 @@ class EarlyValidation:
         if isinstance(error, UserError):
             raise error
         self._wait_for_the_others(error)
-        self._is_pending = bool(self._group.largest([error is not None])[0])
+        self._is_pending = self._group.any(error is not None)
         is_split = self._group.size > 1 or self._runner.parts > 1
         if is_split and not self._is_pending and overrides(self._recipe, "loss"):
             self._try(self._compare_halves)

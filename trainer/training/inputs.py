@@ -176,8 +176,7 @@ class Inputs:
         return Feed(dataset, kind, collator, order, plan, source, filling)
 
     def _all_ranks_have_batch(self, has_batch: bool) -> bool:
-        some_rank_has_none = self._group.largest([not has_batch])[0]
-        return not some_rank_has_none
+        return not self._group.any(not has_batch)
 
     def _check_opening(self, opening: Opening) -> None:
         check_openings(self._group.gather(opening), self._recipe.config.data.stream)

@@ -129,7 +129,7 @@ def prepare_data(recipe: Recipe, launch: Launch, group: Group) -> None:
     for is_my_turn in (launch.rank == 0, launch.rank > 0 and launch.local_rank == 0):
         if is_my_turn:
             recipe.prepare()
-        group.gather(None)
+        group.barrier()
     _seed(recipe.config.seed)  # It may have drawn random numbers, on those ranks alone.
 
 

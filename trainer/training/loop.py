@@ -122,7 +122,9 @@ class Loop:
 
     def _validate_by_steps(self) -> bool:
         """Validate if it is this step's turn. Returns False if a signal cut that short."""
-        return not (self.validator and self.validator.is_due_by_steps()) or self._validate()
+        if self.validator and self.validator.is_due_by_steps():
+            return self._validate()
+        return True
 
     def _validate(self) -> bool:
         assert self.validator and self.early_validation
@@ -176,7 +178,7 @@ class Loop:
     def _fill_cache(self) -> bool:
         """Returns False if a signal cut it short."""
         is_interrupted = any(self._is_interrupted() for _ in self.cache_filling)
-        return not self.job.group.largest([is_interrupted])[0]
+        return not self.job.group.any(is_interrupted)
 
     def _retry_early_validation(self) -> None:
         if self.early_validation and self.early_validation.wants_retry(self.state.progress.step):

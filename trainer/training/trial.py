@@ -32,7 +32,7 @@ class TrialFeed:
         batches: Iterator[Batch] = chain.from_iterable(repeat(self._feed))
         if self._trial.what_if == "repeated_batch":
             batches = repeat(next(batches))
-        while self._on_any_rank(self._monitor.is_warming_up):
+        while self._group.any(self._monitor.is_warming_up):
             yield next(batches)
         self._monitor.extend_warmup(0)
         # What the workers read ahead during the warm-up would flatter a slow loader.
@@ -63,6 +63,3 @@ class TrialFeed:
         if self._monitor.device.type == "cuda":
             torch.cuda.current_stream().synchronize()  # Sync, a handful of times in a trial.
         return perf_counter()
-
-    def _on_any_rank(self, flag: bool) -> bool:
-        return bool(self._group.largest([flag])[0])

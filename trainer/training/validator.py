@@ -49,7 +49,7 @@ class Validator:
             metrics = self._measure(is_interrupted)
             if metrics is None:
                 return False
-            if metrics or self.job.group.largest([self.feed.batches_read])[0]:
+            if metrics or self.job.group.any(self.feed.batches_read > 0):
                 self._conclude(metrics)
                 self._print_text_sample()
             else:
@@ -134,7 +134,7 @@ class Validator:
         seed = derive_seed(self.job.recipe.config.seed, "after_validation", progress.step)
         with self.monitor.phase("validation"), self.runner.outside_training(shared_seed=seed):
             answer = hook(self.state.model, dict(metrics), public.Progress(progress.step, progress.epoch))
-        return bool(self.job.group.largest([bool(answer)])[0])
+        return self.job.group.any(bool(answer))
 
     def _count_against_patience(self, score: float) -> bool:
         """It has its own record: after a resume, best.pt may hold a score from a step that is yet to be repeated."""
