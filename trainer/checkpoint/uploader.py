@@ -3,6 +3,7 @@
 import threading
 import time
 from collections.abc import Callable
+from typing import Self
 
 from trainer.checkpoint.remote import RemoteFolder
 from trainer.messages import UserError, notice
@@ -46,6 +47,12 @@ class Uploader:
             if not has_failed:
                 raise UserError(message)
             notice(f"WARNING: {message}")
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        self.close(has_failed=kind is not None)
 
     def _keep_sending(self) -> None:
         while not self._is_closing.wait(PAUSE_SECONDS):

@@ -55,8 +55,7 @@ def train(
         job = prepare(config, recipe_class, stack, overrides)
         folder, lock, checkpoint = resume.open_folder(config, job.group, stack)
         url = config.run.dir if config.run.dir and is_url(config.run.dir) else None
-        uploads: list[Uploader] = []
-        stack.push(lambda kind, *_: uploads[0].close(has_failed=kind is not None) if uploads else None)
+        uploading = stack.enter_context(ExitStack())  # Entered before the writer, so that it ends after the last write.
         if checkpoint and not _announce_resume(job, url or folder, checkpoint):
             if url and lock:  # An earlier start may have left files unsent.
                 Uploader(url, job.watchdog.beat).close()
@@ -72,14 +71,13 @@ def train(
         stack.callback(stop_compile_workers)
         loop = assemble_loop(job, folder, run_folder, checkpoint, overrides, stack)
         del checkpoint  # It holds a copy of the weights.
-        if url and lock:  # Its thread starts after the workers are forked, and ends after the last write.
-            uploads.append(Uploader(url, job.watchdog.beat))
+        if url and lock:  # Its thread starts only now, after the workers are forked.
+            uploading.enter_context(Uploader(url, job.watchdog.beat))
             notice(f"The run folder is a local copy of {url}, to which its files are sent as the run goes.")
 
         signal = loop.run()
         loop.monitor.close("stopped" if signal else "finished")
-        for uploader in uploads:
-            uploader.close()
+        uploading.close()
         if signal and not job.plan.limits.by_clock:
             step = loop.state.progress.step
             notice(f"Saved at step {step}. To go on, run the same command with run.dir={url or folder}")
