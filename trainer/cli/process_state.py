@@ -2,17 +2,16 @@
 
 import gc
 import os
-import random
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
-import numpy as np
 import threadpoolctl
 import torch
 import torch.distributed as dist
 
 from trainer import messages
+from trainer.data.order import save_cpu_generators
 from trainer.hardware.cpu import THREAD_VARIABLES, bind_to
 
 _SWITCHES = (
@@ -57,9 +56,7 @@ def _restore_cores_later(stack: ExitStack) -> None:
 
 
 def _restore_generators_later(stack: ExitStack) -> None:
-    stack.callback(random.setstate, random.getstate())
-    stack.callback(np.random.set_state, np.random.get_state())
-    stack.callback(torch.set_rng_state, torch.get_rng_state())
+    stack.callback(save_cpu_generators())
     if torch.cuda.is_initialized():
         stack.callback(torch.cuda.set_rng_state_all, torch.cuda.get_rng_state_all())
 

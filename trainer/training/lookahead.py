@@ -1,14 +1,10 @@
 """A feed whose first batch can be looked at early, and still arrives in its turn."""
 
-import random
 from collections.abc import Callable, Iterator
-from typing import Any
-
-import numpy as np
-import torch
 
 from trainer.data.batches import Batch
 from trainer.data.feed import Feed
+from trainer.data.order import save_cpu_generators
 
 
 class Lookahead:
@@ -26,7 +22,7 @@ class Lookahead:
         if self._begun is None:
             self._begun = iter(self._feed)
             self._first = next(self._begun, None)
-            self._restore_random = _random_state()
+            self._restore_random = save_cpu_generators()
         return self._first
 
     def __iter__(self) -> Iterator[Batch]:
@@ -34,9 +30,6 @@ class Lookahead:
         for batch in self._one_pass():
             self.batches_read += 1
             yield batch
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._feed, name)
 
     def _one_pass(self) -> Iterator[Batch]:
         begun = self._begun
@@ -48,17 +41,3 @@ class Lookahead:
             yield self._first
             self._first = None
             yield from begun
-
-
-def _random_state() -> Callable[[], None]:
-    """Returns what puts the host's generators back as they are now."""
-    of_torch = torch.get_rng_state()
-    of_python = random.getstate()
-    of_numpy = np.random.get_state()
-
-    def restore() -> None:
-        torch.set_rng_state(of_torch)
-        random.setstate(of_python)
-        np.random.set_state(of_numpy)
-
-    return restore
