@@ -1,6 +1,7 @@
 import shutil
 import signal
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -8,6 +9,8 @@ import torch
 from tests.reference import SGD, plain_loop
 from tests.running import assert_same_weights, train
 from tests.starting import Forked, wait_for
+from trainer.checkpoint import resume
+from trainer.config.schema import Config
 
 pytestmark = pytest.mark.slow
 
@@ -99,6 +102,13 @@ def test_a_worse_model_after_a_restart_leaves_best_alone():
     resumed = train(f"{SGD} train.epochs=4 optim.lr=3")
     assert "optim.lr=3.0 (was 0.1)" in resumed.output and resumed.summary["metrics"]["loss"] > best["metrics"]["loss"]
     assert_same_weights(resumed.checkpoint("best")["model"], best["model"], 0)
+
+
+def test_the_best_of_another_node_keeps_its_own_step():
+    newest = {"step": 9, "best_score": 0.5, "best_step": 8}
+    ranks = SimpleNamespace(rank=0, gather=lambda own: [own, (4, 0.9, 3)], broadcast=lambda value, source: value)
+    checkpoint = resume._newest_of_all_nodes(newest, Path("run"), Config(), ranks)
+    assert checkpoint == {"step": 9, "best_score": 0.9, "best_step": 3}
 
 
 def test_a_finished_run_changes_nothing_and_conflicts_are_refused():

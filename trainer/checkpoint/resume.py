@@ -50,7 +50,7 @@ def open_folder(
 
     # torchrun may number the nodes differently at each start, so any of them may hold the newest.
     should_look = group.rank == 0 or (is_first_on_node and _listing(folder) != first_listing)
-    found = find_checkpoint(folder, config) if should_look else None
+    found = _checkpoint_to_resume(folder, config) if should_look else None
     return folder, lock, _newest_of_all_nodes(found, folder, config, group)
 
 
@@ -67,8 +67,8 @@ def _newest_of_all_nodes(
     found: dict[str, Any] | None, folder: Path, config: Config, group: Group
 ) -> dict[str, Any] | None:
     """Give every rank the newest checkpoint that any has `found`, and give rank 0 the best of the best.pt files."""
-    own = (found["step"], found["best_score"]) if found else (-1, None)
-    steps, scores = zip(*group.gather(own), strict=True)
+    own = (found["step"], found["best_score"], found.get("best_step")) if found else (-1, None, None)
+    steps, scores, best_steps = zip(*group.gather(own), strict=True)
     newest_rank = steps.index(max(steps))
     if found and newest_rank != 0:
         found["file"] += f" on {socket.gethostname()}"
@@ -79,9 +79,10 @@ def _newest_of_all_nodes(
     known_scores = [score for score in scores if score is not None]
     if known_scores:
         assert checkpoint
-        best_score = max(known_scores)
-        checkpoint["best_score"] = best_score
-        _copy_to_first_rank(folder / "checkpoints" / "best.pt", scores.index(best_score), group)
+        best_rank = scores.index(max(known_scores))
+        checkpoint["best_score"] = scores[best_rank]
+        checkpoint["best_step"] = best_steps[best_rank]
+        _copy_to_first_rank(folder / "checkpoints" / "best.pt", best_rank, group)
     return checkpoint
 
 
@@ -106,7 +107,7 @@ def _listing(folder: Path) -> list[tuple[str, int, int]]:
     return sorted(listing)
 
 
-def find_checkpoint(folder: Path, config: Config) -> dict[str, Any] | None:
+def _checkpoint_to_resume(folder: Path, config: Config) -> dict[str, Any] | None:
     """The checkpoint to go on from, with "file" added and with the score that best.pt really holds."""
     found = load_newest(folder / "checkpoints")
     if found is None:
