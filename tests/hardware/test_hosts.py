@@ -22,7 +22,7 @@ from trainer.hardware.launch import read_launch
 from trainer.monitor.diagnose.rules import diagnose
 from trainer.monitor.measure.facts import read_rank_facts
 from trainer.monitor.measure.gpu_readings import GpuReader
-from trainer.monitor.monitor import describe_script
+from trainer.monitor.measure.script import describe_script
 from trainer.monitor.reports.stored import read_records
 from trainer.tools.doctor.procedure import check_this_host
 from trainer.tools.trial_arguments import load_job, tool_parser

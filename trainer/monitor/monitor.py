@@ -16,12 +16,11 @@ from typing import Any, Self, TypeVar
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.nn.parallel import DataParallel, DistributedDataParallel
+from torch.nn.parallel import DistributedDataParallel
 
 from trainer import torch_compat
 from trainer.data.trees import tensors
-from trainer.hardware.gpu import Gpu, count_gpus, read_gpu
-from trainer.hardware.gpu_problems import why_cuda_is_unavailable
+from trainer.hardware.gpu import Gpu, read_gpu
 from trainer.messages import UserError, suggest
 from trainer.monitor.measure import hooks
 from trainer.monitor.measure.cpu_readings import CpuReader
@@ -34,6 +33,7 @@ from trainer.monitor.measure.records import RankRecord, RunFacts, RunRecord, Win
 from trainer.monitor.measure.relay import Relay
 from trainer.monitor.measure.reporter import PATIENCE_SECONDS, Reporter
 from trainer.monitor.measure.sample_count import count_samples
+from trainer.monitor.measure.script import describe_script, devices_of, rank_and_world_size
 from trainer.monitor.measure.sensors import Sensor
 from trainer.monitor.measure.timeline import StepNotes, Timeline
 from trainer.monitor.out_of_memory import note_out_of_memory
@@ -105,11 +105,11 @@ class Monitor:
         if run_dir and is_users_loop:
             refuse_url_to_write(run_dir, "run_dir")
         log_to = names.checked_names(log_to, "log_to")
-        self.rank, world_size = _rank_and_world_size()
+        self.rank, world_size = rank_and_world_size()
         if about and about.rehearsed_ranks:
             world_size = 1  # The others exist only for torch.
         if devices is None:
-            devices = _devices_of(model)
+            devices = devices_of(model)
         self.device = torch.device("cuda", devices[0]) if devices else torch.device("cpu")
         if about is None:
             about = describe_script(model, world_size, devices, total_steps)
@@ -398,43 +398,6 @@ class Monitor:
         if self._publisher:
             self.inspector.consider_sampling(self.run.ranks[0])
             self._publisher.windows(windows, values, self.reporter.wait_for_lull)
-
-
-def _rank_and_world_size() -> tuple[int, int]:
-    if dist.is_available() and dist.is_initialized():
-        return dist.get_rank(), dist.get_world_size()
-    return 0, 1
-
-
-def _devices_of(model: nn.Module | None) -> list[int]:
-    """The GPUs that a user's loop trains on: one at most, except under DataParallel."""
-    if isinstance(model, DataParallel) and model.device_ids:
-        return list(model.device_ids)
-    if model is not None:
-        return [parameter.device.index for parameter in model.parameters() if parameter.is_cuda][:1]
-    return [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
-
-
-def describe_script(model: nn.Module | None, world_size: int, devices: Sequence[int], steps: int | None) -> RunFacts:
-    """What can be known about a user's own loop, which has no config."""
-    problem = why_cuda_is_unavailable()
-    if world_size > 1:
-        strategy = "ddp"
-    elif len(devices) > 1:
-        strategy = "dp"
-    else:
-        strategy = "single"
-    # Other ranks may have the other GPUs. And with neither a model nor a device, it isn't known what the loop uses.
-    knows_all_in_use = world_size == 1 and (bool(devices) or model is not None)
-    return RunFacts(
-        name=Path(sys.argv[0]).stem.lstrip("-_") or "script",
-        strategy=strategy,
-        world_size=world_size,
-        total_steps=steps,
-        idle_gpus=[index for index in range(count_gpus()) if knows_all_in_use and index not in devices],
-        gpu_problem=problem.cause if problem else None,
-        gpu_cure=problem.cure if problem else None,
-    )
 
 
 def _first_measured_step(about: RunFacts) -> int:

@@ -1,10 +1,10 @@
 """What the callbacks for Lightning and for the Hugging Face Trainer share."""
 
 import os
-import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+from trainer.monitor.measure.script import script_name
 from trainer.paths import refuse_url_to_write
 from trainer.trackers import names
 from trainer.watch.options import VARIABLE, Options
@@ -31,8 +31,7 @@ class Watching:
         if run_dir:
             refuse_url_to_write(run_dir, "run_dir")
         folder = str(Path(run_dir).expanduser().absolute()) if run_dir else None
-        name = Path(sys.argv[0]).stem.lstrip("-_") or "script"
-        self._options = Options(name, folder, every_steps, profile, names.checked_names(log_to, "log_to"))
+        self._options = Options(script_name(), folder, every_steps, profile, names.checked_names(log_to, "log_to"))
 
     def _begin(self) -> None:
         if VARIABLE not in os.environ:

@@ -8,10 +8,9 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-import torch.distributed as dist
-
 from trainer.hardware.gpu import count_gpus
-from trainer.monitor.monitor import Monitor, describe_script
+from trainer.monitor.measure.script import describe_script, rank_and_world_size
+from trainer.monitor.monitor import Monitor
 from trainer.monitor.reports.folder import new_run_folder
 from trainer.user_code import NOT_USERS_FILE
 from trainer.watch.options import Options
@@ -25,15 +24,13 @@ def open_monitor(options: Options, models: TrainedModels) -> Monitor:
     """Call this within the first optimizer step. By then the process group and the model's devices are settled."""
     if options.shared_folder:
         Path(options.shared_folder).mkdir(exist_ok=True)
-    is_distributed = dist.is_available() and dist.is_initialized()
-    world_size = dist.get_world_size() if is_distributed else 1
-    writes = not is_distributed or dist.get_rank() == 0
+    rank, world_size = rank_and_world_size()
     facts = describe_script(models.together, world_size, models.devices, steps=None)
     strategy = "fsdp" if models.are_sharded else facts.strategy
     facts = dataclasses.replace(facts, name=options.name, framework=find_framework(), strategy=strategy)
     monitor = Monitor(
         models.together,
-        run_dir=_folder(options) if writes else None,
+        run_dir=_folder(options) if rank == 0 else None,
         every_steps=options.every_steps,
         profile=options.profile,
         log_to=options.log_to,
