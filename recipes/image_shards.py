@@ -8,9 +8,8 @@ from trainer import Recipe, UserError, notice
 from trainer.images.listing import has_images, has_own_images, subfolders
 from trainer.images.sharded_files import SUFFIXES, ShardedFiles
 from trainer.recipe_hooks import redefines
-from trainer.recipes.lm_files import split_by_name
 from trainer.shards.files import File, is_url
-from trainer.shards.listing import find_files
+from trainer.shards.listing import find_files, split_by_name
 
 
 class ShardOptions:

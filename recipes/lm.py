@@ -15,6 +15,7 @@ from trainer.recipes.checks import check_range
 from trainer.recipes.demo_data import demo_text
 from trainer.shards import TokenShards
 from trainer.shards.files import File
+from trainer.shards.listing import split_by_name
 
 DEFAULT_LENGTH = 1024
 MOST_HELD_OUT_TOKENS = 10_000_000  # More would only make validation slower.
@@ -124,11 +125,14 @@ class Lm(ScoresNewData, Recipe):
         if self.config.data.path is None:
             notice("This is a DEMO on Python's own manual. To train for real add data.path=FOLDER of text.")
         files = lm_files.find(self.config.data.path or demo_text())
-        train, val = lm_files.split_by_name(files)
+        train, val = split_by_name(files)
         stored = self._stored_run
         if stored and stored.new_data and "recipe.val_path" not in stored.overridden:
             return [], val or train
-        return train, lm_files.find(self.val_path) if self.val_path else val
+        if not self.val_path:
+            return train, val
+        val = lm_files.find(self.val_path)
+        return lm_files.without(train, val) or train, val  # Both may name one file, to see the model learn it by heart.
 
     @cached_property
     def _splits(self) -> tuple[Any, Any]:

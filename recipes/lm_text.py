@@ -1,17 +1,21 @@
 """Reads documents from text, JSON Lines and Parquet files, and packs their tokens into one file in the cache."""
 
+import bz2
 import codecs
 import gzip
 import hashlib
 import io
 import json
+import lzma
+import math
 import time
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
+import pyarrow as pa
 from filelock import FileLock
 
 from trainer import UserError, notice, suggest
@@ -19,9 +23,21 @@ from trainer.files import replacing
 from trainer.shards import parquet
 from trainer.shards.files import File, cache_folder
 
-PLAIN = (".txt", ".txt.gz")
-JSON_LINES = (".jsonl", ".jsonl.gz", ".ndjson", ".json.gz")
-SUFFIXES = (*PLAIN, *JSON_LINES, *parquet.SUFFIXES)
+
+def _also_compressed(*suffixes: str) -> tuple[str, ...]:
+    return tuple(suffix + packing for suffix in suffixes for packing in ("", ".gz", ".zst", ".xz", ".bz2"))
+
+
+JSON = _also_compressed(".jsonl", ".ndjson", ".json", ".jsonlines", ".jl")
+# Those that are taken from a folder. A plain .json there is more often metadata than text.
+SUFFIXES = (*_also_compressed(".txt", ".jsonl", ".ndjson"), ".json.gz", ".json.zst", *parquet.SUFFIXES)
+NOT_TEXT = _also_compressed(".csv", ".tsv", ".xlsx", ".arrow", ".tar", ".tgz", ".zip", ".pt", ".npz", ".pdf", ".docx")
+DECOMPRESSORS: dict[bytes, Callable[[Any], Any]] = {  # by a file's first bytes
+    b"\x1f\x8b": gzip.open,
+    b"\x28\xb5\x2f\xfd": lambda stream: io.BufferedReader(pa.CompressedInputStream(stream, "zstd")),
+    b"\xfd7zXZ": lzma.open,
+    b"BZh": bz2.open,
+}
 READ_BYTES = 4 << 20
 PASSAGE_CHARACTERS = 1 << 16  # A long text is tokenized in passages of about this size, side by side.
 BATCH_CHARACTERS = 1 << 21
@@ -60,24 +76,26 @@ def tokenized(files: list[File], tokenizer: Any, column: str) -> Path:
 
 def passages(file: File, column: str) -> Iterator[Passage]:
     """A text file is one document, and so is a line of JSON or a row of Parquet."""
-    name = file.name.lower()
+    if file.ends_in(NOT_TEXT):
+        raise UserError(f"{file.name} isn't text, JSON Lines or Parquet. Unpack it, or convert it to one of those.")
     try:
-        if name.endswith(parquet.SUFFIXES):
-            yield from _documents(_parquet_rows(file, column), file, column, "Row")
-        elif name.endswith((*JSON_LINES, ".json")):
-            yield from _documents(_json_lines(file, column), file, column, "Line")
+        if file.ends_in(parquet.SUFFIXES):
+            yield from _documents(_parquet_rows(file, column), column)
+        elif file.ends_in(JSON):
+            yield from _documents(_json_values(file, column), column)
         else:
             yield from _plain_passages(file)
     except UnicodeError as error:
         raise UserError(f"{file.name} isn't UTF-8 text ({error}). Convert it, as with iconv.") from None
-    except (gzip.BadGzipFile, zlib.error, EOFError) as error:
+    except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:  # from a decompressor
         raise file.damaged(error) from None
 
 
 def _open_text(file: File) -> io.TextIOWrapper:
     stream: Any = io.BufferedReader(file.open(), READ_BYTES)
-    if stream.peek(2).startswith(b"\x1f\x8b"):
-        stream = gzip.GzipFile(fileobj=stream)
+    for mark, decompress in DECOMPRESSORS.items():
+        if stream.peek(len(mark)).startswith(mark):
+            stream = decompress(stream)
     head = stream.peek(4)
     is_utf16 = head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     if (b"\0" in head[:4] and not is_utf16) or head.startswith(codecs.BOM_UTF32_LE):
@@ -101,36 +119,53 @@ def _plain_passages(file: File) -> Iterator[Passage]:
         passage = following
 
 
-def _json_lines(file: File, column: str) -> Iterator[tuple[int, Any]]:
-    for number, line in enumerate(_open_text(file), 1):
+def _json_records(file: File) -> Iterator[tuple[str, Any]]:
+    """Each with its place, for messages. A file has a record on each line, or one array of them."""
+    text = _open_text(file)
+    for number, line in enumerate(text, 1):
+        line = line.removeprefix("\N{BYTE ORDER MARK}")  # Files that were joined keep theirs.
         if not line.strip():
             continue
+        is_array = number == 1 and line.lstrip().startswith("[")
         try:
-            record = json.loads(line)
-        except ValueError as error:
-            raise UserError(f"Line {number} of {file.name} isn't JSON ({error}). Write one object a line.") from None
+            parsed = json.loads(line + text.read() if is_array else line)
+        except json.JSONDecodeError as error:
+            raise UserError(
+                f"Line {error.lineno if is_array else number} of {file.name} isn't JSON "
+                f"({error.msg}: column {error.colno}). Write one object a line."
+            ) from None
+        if is_array:
+            yield from ((f"Item {item} of {file.name}", record) for item, record in enumerate(parsed, 1))
+        else:
+            yield f"Line {number} of {file.name}", parsed
+
+
+def _json_values(file: File, column: str) -> Iterator[tuple[str, Any]]:
+    for place, record in _json_records(file):
         if not isinstance(record, dict):
-            raise UserError(f'Line {number} of {file.name} is no object. Write lines like {{"{column}": "..."}}.')
+            raise UserError(f'{place} is no object. Write lines like {{"{column}": "..."}}.')
         if column not in record:
-            raise UserError(f"Line {number} of {file.name} has no recipe.column={column}. {suggest(column, record)}")
-        yield number, record[column]
+            raise UserError(f"{place} has no recipe.column={column}. {suggest(column, record)}")
+        yield place, record[column]
 
 
-def _parquet_rows(file: File, column: str) -> Iterator[tuple[int, Any]]:
+def _parquet_rows(file: File, column: str) -> Iterator[tuple[str, Any]]:
     footer = parquet.read_footer(file)
     names = footer.schema.to_arrow_schema().names
     if column not in names:
         raise UserError(f"{file.name} has no recipe.column={column}. {suggest(column, names)}")
     groups = (parquet.read_groups(file, footer, range(n, n + 1), [column]) for n in range(footer.num_row_groups))
-    return enumerate((value.as_py() for group in groups for value in group[column]), 1)
+    values = (value.as_py() for group in groups for value in group[column])
+    return ((f"Row {number} of {file.name}", value) for number, value in enumerate(values, 1))
 
 
-def _documents(values: Iterable[tuple[int, Any]], file: File, column: str, unit: str) -> Iterator[Passage]:
-    for number, value in values:
-        if not isinstance(value, str | None):
+def _documents(values: Iterable[tuple[str, Any]], column: str) -> Iterator[Passage]:
+    for place, value in values:
+        if value is None or (isinstance(value, float) and math.isnan(value)):  # NaN is pandas' empty cell.
+            continue
+        if not isinstance(value, str):
             raise UserError(
-                f"{unit} {number} of {file.name} has a {type(value).__name__} in '{column}'. "
-                "Set recipe.column to one that holds text."
+                f"{place} has a {type(value).__name__} in '{column}'. Set recipe.column to one that holds text."
             )
         if value:
             # JSON can hold half of a surrogate pair, which is no character.

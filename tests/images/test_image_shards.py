@@ -140,6 +140,7 @@ def test_too_many_bad_images_end_the_run():
         ("a.tar", 2, r"a\.tar#k1 has the label 2, but 2 classes"),
         ("a.tar", "bee", "has the label b'bee'"),
         ("a.parquet", -1, r"a\.parquet#1 .* has the label -1"),
+        ("a.parquet", 0.5, "has the label 0.5"),
         ("a.parquet", None, "has the label None"),
     ],
 )
@@ -151,9 +152,17 @@ def test_a_wrong_label_is_an_error(name, label, message):
         whole_batch(source, 2)
 
 
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("label", [1.0, "1"])
+def test_a_whole_number_is_a_label_in_any_type(kind, label):
+    write(f"a.{kind}", [(photos(1)[1][0][0], label)])
+    assert ImageShards(f"a.{kind}", STOCK)[0][1] == 1
+
+
 def test_files_of_another_kind_are_refused_at_once():
     _, samples = photos(1)
     write_tar("folders.tar", [("ant/0.jpg", samples[0][0])])
+    write_tar("dots.tar", [("ant.0.jpg", samples[0][0]), ("ant.0.cls", b"0")])
     write_tar("text.tar", [("0.txt", b"a")])
     write("paths.parquet", [(None, 0), *samples])
     pq.write_table(pa.table({"x": [1]}), "table.parquet")
@@ -161,6 +170,7 @@ def test_files_of_another_kind_are_refused_at_once():
     write("two/b.parquet", samples, classes=("bee", "ant"))
     expected = {
         "folders.tar": "must be unpacked",
+        "dots.tar": r"fields 0\.jpg, 0\.cls.*no dot in KEY",
         "text.tar": "doesn't begin with images",
         "paths.parquet": "only the path",
         "table.parquet": "which column of table.parquet is the image",

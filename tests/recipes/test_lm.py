@@ -1,18 +1,23 @@
+import bz2
 import copy
 import gzip
 import json
+import lzma
 import math
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 import torch
 
 from tests.running import assert_same_weights, command, train
-from trainer import UserError
+from trainer import UserError, messages
 from trainer.config import compose
 from trainer.recipes import lm_files, lm_loss, lm_text
+from trainer.shards.files import File
+from trainer.shards.listing import split_by_name
 
 DOCUMENTS = ["Zoë's first\ntext", "the second \u2028 one"]
 TINY = {"model_type": "llama", "hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 1}
@@ -50,6 +55,55 @@ def test_each_format_gives_the_same_documents():
         assert passages(path) == [(text, True) for text in DOCUMENTS]
 
 
+LINES = "".join(json.dumps({"text": text}) + "\n" for text in DOCUMENTS).encode()
+FORMS = {
+    "a.ndjson.gz": gzip.compress(LINES, mtime=0),
+    "a.jsonl.zst": pa.compress(LINES[:9], "zstd", asbytes=True) + pa.compress(LINES[9:], "zstd", asbytes=True),
+    "a.jsonl.xz": lzma.compress(LINES),
+    "a.jsonl.bz2": bz2.compress(LINES),
+    "joined.jl": LINES.replace(b"{", "\N{BYTE ORDER MARK}{".encode()) + b'{"text": NaN}',
+    "array.json": json.dumps([{"text": text} for text in DOCUMENTS], indent=2).encode(),
+}
+
+
+@pytest.mark.parametrize("name", FORMS)
+def test_each_form_of_json_gives_the_same_documents_unless_it_is_cut_short(name):
+    Path(name).write_bytes(FORMS[name])
+    assert passages(name) == passages(f"*{Path(name).suffix}") == [(text, True) for text in DOCUMENTS]
+    Path(name).write_bytes(FORMS[name][:-9])
+    with pytest.raises(UserError, match=f"{name} (is damaged|isn't JSON)"):
+        passages(name)
+
+
+def test_a_signed_url_keeps_its_format():
+    Path("a.jsonl?signature=1").write_bytes(LINES)
+    file = File(f"local://{Path.cwd()}/a.jsonl?signature=1", len(LINES))
+    assert [text for text, _ in lm_text.passages(file, "text")] == DOCUMENTS
+
+
+@pytest.mark.parametrize("name", ["a.csv", "a.tar.gz", "a.arrow"])
+def test_a_table_or_an_archive_isnt_taken_for_text(name):
+    Path(name).write_text("id,text")
+    with pytest.raises(UserError, match="convert it"):
+        passages(name)
+
+
+def test_a_folder_that_is_mostly_left_out_gets_a_note():
+    messages.notices.clear()
+    Path("data").mkdir()
+    Path("data/LICENSE.txt").write_text("MIT")
+    Path("data/book.md").write_text("the data")
+    assert passages("data") == [("MIT", True)] and "such as data/book.md" in messages.notices[0]
+    assert passages("data/*.md") == [("the data", True)]
+
+
+def test_files_to_validate_on_arent_trained_on():
+    for name in ("a.txt", "held.txt"):
+        Path(name).touch()
+    training = lm_files.without(lm_files.find("*.txt"), lm_files.find(Path("held.txt").absolute()))
+    assert [file.name for file in training] == ["a.txt"]
+
+
 def test_a_long_text_is_one_document_that_is_cut_between_words(monkeypatch):
     monkeypatch.setattr(lm_text, "PASSAGE_CHARACTERS", 20)
     text = "one two  three,\nfour five " * 9
@@ -81,6 +135,8 @@ def test_a_bad_line_is_named(content, message):
         ("input.txt train.bin val.bin", "train.bin", "val.bin"),
         ("test-0.parquet train-0.parquet validation-0.parquet", "train-0.parquet", "validation-0.parquet"),
         ("test/a.txt train/a.txt", "train/a.txt", "test/a.txt"),
+        ("eval.jsonl train.jsonl", "train.jsonl", "eval.jsonl"),
+        ("myTrainData.txt testing.txt valset.txt", "myTrainData.txt", "valset.txt"),
         ("dev-notes.txt evaluation.txt", "dev-notes.txt evaluation.txt", ""),
     ],
 )
@@ -88,7 +144,7 @@ def test_files_are_split_by_their_names(names, training, validation):
     for name in names.split():
         Path("data", name).parent.mkdir(parents=True, exist_ok=True)
         Path("data", name).touch()
-    splits = lm_files.split_by_name(lm_files.find("data"))
+    splits = split_by_name(lm_files.find("data"))
     assert [" ".join(file.name[5:] for file in files) for files in splits] == [training, validation]
 
 

@@ -6,6 +6,8 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from PIL import Image
 
@@ -31,6 +33,7 @@ def test_a_tars_fields_are_grouped_and_decoded(name, mode):
     key = f"./v1.0/{'é' * 120}"
     fields = {"PNG": png("L"), "mask.png": png("L"), "cls": b"3\n", "json": b'{"a": 1}', "raw": b"\0"}
     litter = [("./v1.0/._x.png", b"a Mac's"), ("README", b"")]
+    litter += [("./.ipynb_checkpoints/x-checkpoint.txt", b""), ("./@eaDir/x.png/THUMB.jpg", b"")]
     write_tar(name, [*litter, *((f"{key}.{field}", value) for field, value in fields.items()), ("b.txt", b"hi")], mode)
     first, second = pickle.loads(pickle.dumps(TarShards(name)))
     assert first.pop("png").getpixel((1, 2)) == (7, 7, 7) and first.pop("mask.png").getpixel((1, 2)) == 7
@@ -86,10 +89,21 @@ def test_each_form_of_header_gives_the_same_sample_and_plain_ones_need_no_tarfil
     assert dataset[0] == {"__key__": key, **fields}
 
 
-def test_a_compressed_tar_with_a_plain_name_isnt_called_damaged():
-    write_tar("a.tar", THREE, "w:gz")
-    with pytest.raises(UserError, match="is compressed"):
-        TarShards("a.tar")
+@pytest.mark.parametrize(
+    ("name", "mode", "message"),
+    [("a.tar", "w:gz", "is compressed"), ("a.tar", "w:bz2", "is compressed"), ("a.tar.gz", "w", "isn't compressed")],
+)
+def test_a_tar_with_the_wrong_name_isnt_called_damaged(name, mode, message):
+    write_tar(name, THREE, mode)
+    with pytest.raises(UserError, match=message):
+        TarShards(name)
+
+
+@pytest.mark.parametrize("open_shards", [TarShards, ParquetShards, lambda name: TokenShards(name, 8)])
+def test_a_clone_without_git_lfs_is_told_so(open_shards):
+    Path("a").write_text(f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\nsize 123456789\n")
+    with pytest.raises(UserError, match="git lfs pull"):
+        open_shards("a")
 
 
 def test_a_tar_of_links_is_refused():
@@ -137,6 +151,14 @@ def test_pandas_files_give_their_rows():
         ParquetShards("a.parquet", columns=["txt"])
 
 
+def test_tensors_nested_lists_and_gaps_can_be_collated():
+    grids = np.arange(12.0).reshape(2, 2, 3)
+    tensors = pa.FixedShapeTensorArray.from_numpy_ndarray(grids)
+    pq.write_table(pa.table({"grid": tensors, "audio": [{"array": [1, 2]}] * 2, "x": [1.5, None]}), "a.parquet")
+    row = ParquetShards("a.parquet")[1]
+    assert np.array_equal(row["grid"], grids[1]) and row["audio"]["array"].shape == (2,) and np.isnan(row["x"])
+
+
 @pytest.mark.parametrize("edit", [lambda content: content[:-9], lambda content: content[:4] + bytes(50) + content[54:]])
 def test_a_damaged_parquet_file_is_named(edit):
     pd.DataFrame({"x": range(100)}).to_parquet("a.parquet")
@@ -165,8 +187,10 @@ def test_each_kind_of_token_file_gives_the_same_sequences():
     Path("pointer.bin").write_text(f"version 1\noid sha256:{'0' * 64}\n")
     with pytest.raises(UserError, match="no token file"):
         TokenShards("pointer.bin", 8)
-    with pytest.raises(UserError, match="seems to hold uint32"):
-        TokenShards("wide.bin", 8)
+    np.append(np.full(2000, 50_256), np.tile(tokens, 30)).astype(np.uint32).tofile("padded.bin")
+    for name in ("wide.bin", "padded.bin"):
+        with pytest.raises(UserError, match="seems to hold uint32"):
+            TokenShards(name, 8)
     with pytest.raises(UserError, match=r"gpt2\.bin has the token 50,007"):
         TokenShards("gpt2.bin", 8, vocabulary=50_007)[0]
     for name, cut in (("nanogpt.bin", 1), ("gpt2.bin", 2), ("rows.npy", 4)):
@@ -191,7 +215,7 @@ def test_folders_globs_ranges_and_lists_name_the_same_files(locate):
 def test_a_folder_with_both_splits_is_pointed_out():
     for name in ("train.bin", "val.bin"):
         np.uint16([1]).tofile(name)
-    TokenShards(".", 1)
+    TokenShards("./*.bin", 1)
     assert "both ./train.bin and ./val.bin" in messages.notices[0]
 
 

@@ -8,19 +8,12 @@ from pathlib import Path
 
 from trainer.images.decode import is_image
 from trainer.messages import UserError, notice
+from trainer.shards.clutter import CLUTTER
 
 EXTENSIONS = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".png", ".apng", ".webp", ".avif", ".jp2", ".j2k"),
     *(".gif", ".bmp", ".tif", ".tiff", ".ppm", ".pgm", ".pbm", ".pnm"),
 )
-# What operating systems, network drives and Python leave in folders, in lower case. Many hold copies of the images.
-CLUTTER = {
-    *("__macosx", "network trash folder", "temporary items", "icon\r"),
-    *("thumbs.db", "desktop.ini", "$recycle.bin", "system volume information"),
-    *("@eadir", "@tmp", "@sharebin", "#recycle", "#snapshot"),  # Synology
-    *("@recycle", "@recently-snapshot", "@__thumb", "@transcode"),  # QNAP
-    *("~snapshot", "lost+found", "__pycache__"),
-}
 
 
 class LeftOut:

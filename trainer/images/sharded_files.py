@@ -4,7 +4,6 @@ import copy
 import json
 import os
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -22,7 +21,10 @@ from trainer.shards.listing import Paths, find_files
 SUFFIXES = (*tar.SUFFIXES, *parquet.SUFFIXES)
 IMAGE_FIELDS = tuple(extension.removeprefix(".") for extension in EXTENSIONS)
 SAMPLES_TRIED = 16  # for an image at the start. A README in a tar file is a sample without one.
-FORMAT = "A sample of a tar file is KEY.jpg and KEY.cls. An archive of class folders must be unpacked first."
+FORMAT = (
+    "A sample of a tar file is KEY.jpg and KEY.cls, with no dot in KEY. "
+    "An archive of class folders must be unpacked first."
+)
 
 
 @dataclass(frozen=True)
@@ -96,10 +98,13 @@ class ShardedFiles:
         sample = self.shards[index]
         stored = self._stored_image(sample)
         if isinstance(stored, dict):
-            is_linked = stored.get("bytes") is None and stored.get("path")
-            stored = self._read_linked(index, stored["path"]) if is_linked else stored.get("bytes")
+            stored = stored.get("path") if stored.get("bytes") is None else stored["bytes"]
+        if stored and isinstance(stored, str):
+            stored = self._read_linked(index, stored)
         if not isinstance(stored, bytes):
-            raise BadImage("the sample has no image")
+            # cat.1.jpg and cat.2.jpg are the fields 1.jpg and 2.jpg of one sample.
+            fields = ", ".join(field for field in sample if field != tar.KEY)
+            raise BadImage(f"the sample has no image among its fields {fields:.80}")
         if self._label_field in sample:
             self._labels_read[index] = sample[self._label_field]
         return stored
@@ -133,19 +138,17 @@ class ShardedFiles:
     def _label(self, index: int) -> int:
         if self._label_field is None:
             return 0
-        label = self._labels_read.pop(index, None)
-        if label is None:
+        stored = self._labels_read.pop(index, None)
+        if stored is None:
             sample = self.shards[index]
             if self._label_field not in sample:
                 raise UserError(f"{self.path(index)} has no label in a .{self._label_field} file. {FORMAT}")
-            label = sample[self._label_field]
-        if isinstance(label, bytes):
-            with suppress(ValueError):
-                label = int(label.decode("utf-8-sig"))
-        if type(label) is not int or label < 0:
+            stored = sample[self._label_field]
+        label = _whole_number(stored)
+        if label is None or label < 0:
             raise UserError(
-                f"{self.path(index)} has the label {label!r:.40}. Labels must be whole numbers from 0. "
-                "Leave out files that have none, such as a test split."
+                f"{self.path(index)} has the label {stored!r:.40}. Labels must be whole numbers from 0. "
+                "Number the classes, and leave out files that have no labels, such as a test split."
             )
         if self.classes and label >= len(self.classes):
             raise UserError(
@@ -169,8 +172,17 @@ class ShardedFiles:
         raise UserError(f"{file.name} doesn't begin with images: {problem}. {cure}")
 
 
+def _whole_number(stored: Any) -> int | None:
+    """Also from text, a boolean, or the float that pandas makes of a column that once had a gap."""
+    try:
+        number = float(stored.decode("utf-8-sig") if isinstance(stored, bytes) else stored)
+    except (TypeError, ValueError):
+        return None
+    return int(number) if number.is_integer() else None
+
+
 def _are_parquet(files: list[File]) -> bool:
-    tables = [file for file in files if file.name.partition("?")[0].lower().endswith(parquet.SUFFIXES)]
+    tables = [file for file in files if file.ends_in(parquet.SUFFIXES)]
     if 0 < len(tables) < len(files):
         other = next(file for file in files if file not in tables)
         raise UserError(f"{tables[0].name} and {other.name} differ in format. Give a glob for one, such as *.tar.")

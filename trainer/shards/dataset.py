@@ -12,7 +12,7 @@ from torch.utils.data import Dataset
 
 from trainer.messages import UserError, notice
 from trainer.shards.files import File
-from trainer.shards.listing import TRAINING_WORDS, VALIDATION_WORDS, words_of
+from trainer.shards.listing import split_by_name
 
 MB = 1 << 20
 BLOCK_MB = 2.0
@@ -198,10 +198,8 @@ def _block_starts(layout: Layout, block_bytes: float) -> np.ndarray:
 
 
 def _point_out_mixed_splits(files: list[File]) -> None:
-    words = words_of(files)
-    training = [file for file, own in zip(files, words, strict=True) if own & TRAINING_WORDS]
-    others = [file for file, own in zip(files, words, strict=True) if own & (VALIDATION_WORDS | {"test"})]
-    if training and others:
+    training, others = split_by_name(files)
+    if others:
         notice(
             f"WARNING: one data set has both {training[0].name} and {others[0].name}. "
             "To keep the splits apart, give each a folder or a glob of its own."

@@ -16,6 +16,8 @@ T = TypeVar("T")
 RETRY_SECONDS = 300.0  # long enough for a server's restart, and shorter than the watchdog's limit
 FIRST_PAUSE_SECONDS = 0.25
 LONGEST_PAUSE_SECONDS = 10.0
+LFS_POINTER = b"version https://git-lfs"
+LFS_POINTER_SIZES = range(125, 140)
 _FINAL_ERRORS = (FileNotFoundError, PermissionError, IsADirectoryError, NotImplementedError)
 
 
@@ -32,12 +34,20 @@ class File:
     def is_remote(self) -> bool:
         return is_url(self.name)
 
+    def ends_in(self, suffixes: tuple[str, ...]) -> bool:
+        """Whatever the case, and before a URL's query, such as its signature."""
+        path = self.name.partition("?")[0] if self.is_remote else self.name
+        return path.lower().endswith(suffixes)
+
     def read(self, start: int, stop: int) -> bytes:
         """Exactly the bytes from `start` up to `stop`, or up to the file's end."""
         stop = min(stop, self.size)
         if start >= stop:
             return b""
-        content = retrying(lambda: self._read(start, stop), self.name, RETRY_SECONDS if self.is_remote else 0)
+        seconds = RETRY_SECONDS if self.is_remote else 0
+        if self.size in LFS_POINTER_SIZES:
+            retrying(self._refuse_lfs_pointer, self.name, seconds)
+        content = retrying(lambda: self._read(start, stop), self.name, seconds)
         if len(content) > stop - start:
             raise UserError(f"The server of {self.name} can't send a part of a file. Use one that serves byte ranges.")
         if len(content) < stop - start:
@@ -51,6 +61,11 @@ class File:
         """The error to raise for this file."""
         reason = " ".join(str(problem).split()).rstrip(".")
         return UserError(f"{self.name} is damaged: {reason}. Copy or write it again, or leave it out.")
+
+    def _refuse_lfs_pointer(self) -> None:
+        """A clone that was made without Git LFS has these in place of its data."""
+        if self._read(0, self.size).startswith(LFS_POINTER):
+            raise UserError(f"{self.name} is only Git LFS's pointer to the data. Run `git lfs pull` in its folder.")
 
     def _read(self, start: int, stop: int) -> bytes:
         if self.is_remote:

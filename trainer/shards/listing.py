@@ -3,7 +3,7 @@
 import glob
 import os
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from itertools import takewhile
@@ -11,7 +11,8 @@ from typing import Any, TypeVar
 
 import fsspec
 
-from trainer.messages import UserError
+from trainer.messages import UserError, notice
+from trainer.shards.clutter import CLUTTER
 from trainer.shards.files import File, is_url, retrying
 
 T = TypeVar("T")
@@ -19,8 +20,10 @@ R = TypeVar("R")
 Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str] | File]  # A File has been listed already.
 RETRY_SECONDS = 15.0  # Shorter than for a read, since the address may simply be wrong.
 THREADS = 16  # that wait for a server's answers
-TRAINING_WORDS = {"train", "training"}
-VALIDATION_WORDS = {"val", "valid", "validation", "dev"}
+TRAINING_WORDS = {"train", "training", "trainval"}
+VALIDATION_WORDS = {"val", "valid", "validation", "dev", "eval", "evaluation"}
+TEST_WORDS = {"test", "testing"}
+_WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")  # trainData and TRAIN_DATA have two each.
 _RANGE = re.compile(r"\{(\d+)\.\.(\d+)\}")
 _VERSION_KEYS = ("ETag", "etag", "generation", "mtime", "LastModified", "last_modified", "Last-Modified", "created")
 
@@ -46,10 +49,22 @@ def in_threads(function: Callable[[T], R], items: Sequence[T]) -> list[R]:
         pool.shutdown(cancel_futures=True)
 
 
-def words_of(files: Sequence[File]) -> list[set[str]]:
-    """The words in each file's path below the folder that they share, such as {"fineweb", "val", "bin"}."""
+def split_by_name(files: list[File]) -> tuple[list[File], list[File]]:
+    """The files to train on, and those named val, or else test. Names count only if some file is named train."""
     names = _below_shared_folder([file.name for file in files])
-    return [set(re.findall(r"[a-z]+", name.lower())) for name in names]
+    named = [(file, _words(name)) for file, name in zip(files, names, strict=True)]
+    others = [(file, words) for file, words in named if not words & TRAINING_WORDS]
+    if len(others) == len(files):
+        return files, []
+    val = [file for file, words in others if words & VALIDATION_WORDS]
+    test = [file for file, words in others if words & TEST_WORDS]
+    left_out = {*val, *test}
+    return [file for file in files if file not in left_out], val or test
+
+
+def _words(name: str) -> set[str]:
+    """In lower case. valset and valdata count as val."""
+    return {re.sub("(data)?(set)?$", "", word.lower()) for word in _WORD.findall(name)}
 
 
 def _below_shared_folder(names: list[str]) -> list[str]:
@@ -85,7 +100,8 @@ def _find(pattern: str | File, suffixes: tuple[str, ...], options: dict[str, Any
     else:
         files = retrying(lambda: _find_local(os.path.expanduser(pattern), suffixes), pattern, 0)
     if not files:
-        raise UserError(f"{pattern} has no files that end in {' or '.join(suffixes)}. Check the path.")
+        plain = [suffix for suffix in suffixes if suffix.count(".") == 1]
+        raise UserError(f"{pattern} has no files that end in {' or '.join(plain)}. Check the path.")
     return sorted(files, key=lambda file: file.name)
 
 
@@ -99,7 +115,8 @@ def _find_local(pattern: str, suffixes: tuple[str, ...]) -> list[File]:
             raise UserError(f"{pattern} doesn't exist. Give a file, a folder, a glob or a URL.")
         search = os.path.join(glob.escape(pattern), "**") if is_folder else pattern
         matches = [name for name in glob.glob(search, recursive=True) if not os.path.isdir(name)]
-        names = _wanted(matches, pattern, suffixes)
+        sizes = {name: os.path.getsize(name) if os.path.exists(name) else 0 for name in matches}
+        names = _wanted(sizes, pattern, suffixes)
     return [File(name, os.stat(name).st_size, str(os.stat(name).st_mtime_ns)) for name in names]
 
 
@@ -115,9 +132,10 @@ def _find_remote(system: Any, path: str, url: str, suffixes: tuple[str, ...], op
         found = system.find(path, detail=True)  # Spark writes a folder named table.parquet.
     else:
         found = system.find(path, detail=True)
+    sizes = {name: info.get("size") or 0 for name, info in found.items() if info["type"] == "file"}
     files = []
-    for name in _wanted((name for name, info in found.items() if info["type"] == "file"), path, suffixes):
-        info = found[name] if found[name].get("size") else system.info(name)  # A web page lists no sizes.
+    for name in _wanted(sizes, path, suffixes):
+        info = found[name] if sizes[name] else system.info(name)  # A web page lists no sizes.
         files.append(_described(_as_url(system, name, path, url), info, options))
     return files
 
@@ -135,13 +153,18 @@ def _described(url: str, info: dict[str, Any], options: dict[str, Any]) -> File:
     return File(url, info["size"], version, options)
 
 
-def _wanted(names: Iterable[str], pattern: str, suffixes: tuple[str, ...]) -> list[str]:
-    """Hidden files and folders are left out, and so is what Spark is still writing."""
-    wanted = []
-    for name in names:
-        below, _ = _below_shared_folder([name, f"{pattern.rstrip('/')}/"])
-        parts = below.split("/")
-        is_hidden = any(part.startswith((".", "_temporary", "__MACOSX")) for part in parts)
-        if name.lower().endswith(suffixes) and not is_hidden:
-            wanted.append(name)
+def _wanted(sizes: dict[str, int], pattern: str, suffixes: tuple[str, ...]) -> list[str]:
+    """The names that end in one of the `suffixes`. A note says so if most of the data is in other files."""
+    visible = [name for name in sizes if not _is_hidden(name, pattern)]
+    wanted = [name for name in visible if name.lower().endswith(suffixes)]
+    others = [name for name in visible if not name.lower().endswith(suffixes)]
+    if wanted and sum(sizes[name] for name in others) > sum(sizes[name] for name in wanted):
+        largest = max(others, key=sizes.__getitem__)
+        notice(f"Most of {pattern} is in {len(others):,} file(s) of other types, such as {largest}. They are left out.")
     return wanted
+
+
+def _is_hidden(name: str, pattern: str) -> bool:
+    """Only what lies below the `pattern`'s own folder counts. Spark is still writing what is in _temporary."""
+    below, _ = _below_shared_folder([name, f"{pattern.rstrip('/')}/"])
+    return any(part.startswith((".", "_temporary")) or part.lower() in CLUTTER for part in below.split("/"))

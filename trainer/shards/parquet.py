@@ -1,5 +1,6 @@
 """The rows of Parquet files, which are read a row group at a time."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -13,7 +14,7 @@ from trainer.shards.dataset import BLOCK_MB, Layout, Shards
 from trainer.shards.files import File
 from trainer.shards.listing import Paths, find_files, in_threads
 
-SUFFIXES = (".parquet", ".parq", ".pq")
+SUFFIXES = (".parquet", ".parq", ".pq", ".parquet.gzip")
 
 
 class ParquetShards(Shards):
@@ -47,7 +48,7 @@ class ParquetShards(Shards):
         self._group_edges = []
         layouts = []
         for file, footer in zip(files, self._footers, strict=True):
-            check_columns(file, footer, self.columns)
+            _check_columns(file, footer, self.columns)
             groups = [footer.row_group(number) for number in range(footer.num_row_groups)]
             edges = np.cumsum([0, *(group.num_rows for group in groups)])
             self._group_edges.append(edges)
@@ -85,7 +86,7 @@ def read_footer(file: File) -> pq.FileMetaData:
         return pq.read_metadata(file.open())
 
 
-def check_columns(file: File, footer: pq.FileMetaData, columns: list[str]) -> None:
+def _check_columns(file: File, footer: pq.FileMetaData, columns: list[str]) -> None:
     names = footer.schema.to_arrow_schema().names
     for name in columns:
         if name not in names:
@@ -115,13 +116,19 @@ def _naming_damage(file: File) -> Iterator[None]:
 
 def _value(scalar: pa.Scalar) -> Any:
     """torch's collate would turn Python lists inside out, and stacks arrays."""
-    value = scalar.as_py() if not isinstance(scalar, pa.ListScalar) or not scalar.is_valid else scalar.values
-    if not isinstance(value, pa.Array):
-        return value
+    if not scalar.is_valid:
+        return math.nan if pa.types.is_floating(scalar.type) else None  # pandas stores NaN as null.
+    if isinstance(scalar.type, pa.FixedShapeTensorType):
+        return _value(scalar.value).reshape(scalar.type.shape)
+    if isinstance(scalar, pa.ExtensionScalar) and isinstance(scalar.value, pa.ListScalar):
+        return _value(scalar.value)  # such as an Array2D, once Hugging Face datasets has been imported
+    if isinstance(scalar, pa.StructScalar):
+        return {name: _value(field) for name, field in scalar.items()}
+    if not isinstance(scalar, pa.ListScalar) or isinstance(scalar, pa.MapScalar):
+        return scalar.as_py()
+    value = scalar.values
     if pa.types.is_integer(value.type) or pa.types.is_floating(value.type) or pa.types.is_boolean(value.type):
         return value.to_numpy(zero_copy_only=False, writable=True).copy()
-    if isinstance(scalar, pa.MapScalar):
-        return scalar.as_py()
     items = [_value(item) for item in value]
     is_grid = all(isinstance(item, np.ndarray) and item.shape == items[0].shape for item in items)
     return np.stack(items) if items and is_grid else items

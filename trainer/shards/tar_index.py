@@ -17,11 +17,13 @@ from filelock import FileLock
 
 from trainer.files import replacing
 from trainer.messages import UserError, notice
+from trainer.shards.clutter import CLUTTER
 from trainer.shards.files import File, cache_folder, is_url, retrying
 from trainer.shards.listing import RETRY_SECONDS, in_threads
 
 COMPRESSED = (".tar.gz", ".tgz")
-COMPRESSION_MARKS = (b"\x1f\x8b", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd")  # gzip, xz and zstd
+GZIP_MARK = b"\x1f\x8b"
+COMPRESSION_MARKS = (GZIP_MARK, b"\xfd7zXZ", b"\x28\xb5\x2f\xfd", b"BZh91AY", b"PK\x03\x04")  # xz, zstd, bzip2, zip
 SUFFIX = ".offsets.npy"  # of an index beside its tar file. It holds the file's size, and then the offsets.
 STREAM_BYTES = 4 << 20  # of a read, where it doesn't pay to jump from header to header
 ANNOUNCED_BYTES = 1 << 30
@@ -32,13 +34,13 @@ def key_and_field(path: str) -> tuple[str, str] | None:
     folder, slash, name = path.rpartition("/")
     stem, _, field = name.partition(".")
     is_metadata = path.startswith("__") and path.partition("/")[0].endswith("__")
-    if not stem or not field or is_metadata or name in ("Thumbs.db", "desktop.ini"):
+    if not stem or not field or is_metadata or not CLUTTER.isdisjoint(path.lower().split("/")):
         return None
     return folder + slash + stem, field.lower()
 
 
 def is_compressed(file: File) -> bool:
-    return file.name.partition("?")[0].lower().endswith(COMPRESSED)
+    return file.ends_in(COMPRESSED)
 
 
 @contextmanager
@@ -117,7 +119,10 @@ def _decoded(file: File, content: bytes) -> np.ndarray | None:
 
 
 def _scan(file: File) -> np.ndarray:
-    if not is_compressed(file) and file.read(0, 8).startswith(COMPRESSION_MARKS):
+    head = file.read(0, tarfile.BLOCKSIZE)
+    if is_compressed(file) and not head.startswith(GZIP_MARK) and tarfile.POSIX_MAGIC[:5] in head:
+        raise UserError(f"{file.name} isn't compressed, as happens in a browser's download. Name it .tar.")
+    if not is_compressed(file) and head.startswith(COMPRESSION_MARKS):
         raise UserError(f"{file.name} is compressed. Unpack it to a plain tar, or if it is gzip, name it .tar.gz.")
     stream: Any = file.open()
     if file.is_remote or is_compressed(file):
@@ -161,7 +166,7 @@ def _sample_starts(archive: tarfile.TarFile, file: File) -> list[int]:
         if key != current and fields and field not in fields:
             raise UserError(
                 f"In {file.name}, the files of the sample {key} aren't next to each other. "
-                "Pack it with `tar --sort=name`."
+                "Pack it with `tar --sort=name`, or on macOS with `find FOLDER -type f | sort | tar -cf NAME.tar -T -`."
             )
         if key != current:
             starts.append(member.offset)

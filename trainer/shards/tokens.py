@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from trainer.messages import UserError
-from trainer.shards.dataset import MB, Layout, Shards
+from trainer.shards.dataset import Layout, Shards
 from trainer.shards.files import File
 from trainer.shards.listing import Paths, find_files, in_threads
 
@@ -135,10 +135,10 @@ def _read_npy_header(file: File, head: bytes) -> Tokens:
 def _refuse_other_types(file: File, head: bytes) -> None:
     """Read as uint16, wider numbers would be valid tokens with a zero after each, and a model would train on them."""
     is_text = len(head) >= 64 and all(32 <= byte < 127 or byte in b"\t\r\n" for byte in head)
-    if is_text or head.startswith(ZIP_MARK):  # such as a Git LFS pointer, or what torch.save wrote
+    if is_text or head.startswith(ZIP_MARK):  # such as a server's error page, or what torch.save wrote
         raise UserError(f"{file.name} begins with {head[:32]!r}, so it is no token file. Leave it out, or set a dtype.")
     middle = file.size // 2 // 8 * 8
-    probe = head[: len(head) // 8 * 8] + (file.read(middle, middle + PROBED_BYTES) if file.size > MB else b"")
+    probe = head[: len(head) // 8 * 8] + file.read(middle, middle + PROBED_BYTES)
     for name in ("uint64", "uint32"):
         halves = np.dtype(name).itemsize // 2
         wide = np.frombuffer(probe, "<u2", len(probe) // 8 * 4).reshape(-1, halves)
@@ -148,5 +148,5 @@ def _refuse_other_types(file: File, head: bytes) -> None:
         if (len(low) > 2 and high == 0) or (len(low) > 32 and high < 8):
             raise UserError(
                 f"{file.name} seems to hold {name} tokens, and has no header that says so. "
-                f"Set the dtype to {name}, or to uint16 if that is right."
+                f"Set recipe.token_dtype, or TokenShards' dtype, to {name}, or to uint16 if that is right."
             )
