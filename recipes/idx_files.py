@@ -48,15 +48,10 @@ def read_images(folder: Path, split: str) -> np.ndarray:
 
 def read_idx(path: Path, dimensions: int) -> np.ndarray:
     """One file's array of bytes. Its header is a magic number and then the shape, as big-endian 32-bit integers."""
-    try:
-        content = path.read_bytes()
-        if content.startswith(GZIP_MAGIC):
-            content = gzip.decompress(content)
-        magic, *shape = struct.unpack_from(f">{1 + dimensions}I", content)
-    except PermissionError:
-        raise UserError(f"Can't read {path}. Check its permissions.") from None
-    except (OSError, EOFError, zlib.error, struct.error):
-        raise UserError(f"{path} is empty, cut off or damaged. Download it again.") from None
+    content = _unpacked(path)
+    if len(content) < 4 + 4 * dimensions:
+        raise _damaged(path)
+    magic, *shape = struct.unpack_from(f">{1 + dimensions}I", content)
     if magic != IDX_MAGIC + dimensions:
         raise UserError(f"{path} isn't an IDX file of bytes in {dimensions} dimension(s). Download it again.")
     values = np.frombuffer(content, np.uint8, offset=4 + 4 * dimensions)
@@ -78,11 +73,26 @@ def _find(folder: Path, split: str, kind: str) -> Path | None:
     """The file of "images" or "labels" at any depth under `folder`. A prefix, as in emnist-digits-train, is fine."""
     pattern = re.compile(rf"(?!\.)(.*[-_])?({PREFIXES[split]})[-_]{kind}[-._]idx\d[-._]ubyte(\.gz)?", re.IGNORECASE)
     found = sorted(path for path in folder.rglob("*") if pattern.fullmatch(path.name) and path.is_file())
+    if not found:
+        return None
     # A file and its gzipped copy count as one.
     by_unpacked_name = {str(path).removesuffix(".gz"): path for path in found}
-    distinct = list(by_unpacked_name.values())
-    if len(distinct) > 1:
-        raise UserError(
-            f"Both {distinct[0]} and {distinct[1]} could be meant. Point data.path at a folder with one set."
-        )
-    return found[0] if found else None
+    first, *others = by_unpacked_name.values()
+    for other in others:
+        if _unpacked(other) != _unpacked(first):  # Kaggle's MNIST has each file twice, under two names.
+            raise UserError(f"Both {first} and {other} could be meant. Point data.path at a folder with one set.")
+    return found[0]
+
+
+def _unpacked(path: Path) -> bytes:
+    try:
+        content = path.read_bytes()
+        return gzip.decompress(content) if content.startswith(GZIP_MAGIC) else content
+    except PermissionError:
+        raise UserError(f"Can't read {path}. Check its permissions.") from None
+    except (OSError, EOFError, zlib.error):
+        raise _damaged(path) from None
+
+
+def _damaged(path: Path) -> UserError:
+    return UserError(f"{path} is empty, cut off or damaged. Download it again.")

@@ -80,9 +80,10 @@ class Encoding:
             text = match_spelling(frame[name], known)
             positions = pd.Index(known).get_indexer(text.fillna(""))  # -1 if unknown, which is the "missing" row
             unseen = text[(positions < 0) & text.notna() & ~text.isin(MISSING)]
-            if len(unseen) > len(text) / 2:
+            if len(unseen):
                 notice(
-                    f"Most values of {name}, such as '{unseen.iloc[0]}', are new to the model, and count as missing."
+                    f"{len(unseen):,} of {len(text):,} values of {name}, such as '{unseen.iloc[0]}', are new to the "
+                    "model, and count as missing."
                 )
             codes[:, column] = first_known_row + positions
             first_known_row += len(known) + 1
@@ -104,7 +105,8 @@ class Encoding:
         text = as_text(values).reset_index(drop=True)
         numbers = as_numbers(text[~text.isin(MISSING)])["."]
         if numbers.hasnans:
-            raise UserError(f"{name} was numbers in training, and now holds text. Empty or correct those cells.")
+            word = text[numbers.isna().idxmax()]
+            raise UserError(f"{name} was numbers in training, and now holds '{word}'. Empty or correct such cells.")
         return numbers.reindex(text.index).set_axis(values.index)
 
     def as_dict(self) -> dict[str, Any]:

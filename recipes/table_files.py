@@ -34,18 +34,17 @@ class TableReader:
     def read(self) -> tuple[pd.DataFrame, str]:
         """The rows that have a target, with columns of numbers, dates or text, and the target's name in the file."""
         frame = self._read_cells().dropna(how="all")
-        frame.columns = as_text(frame.columns.to_series()).tolist()
-        if frame.columns.has_duplicates:
-            raise UserError(f"{self.path} has two columns named '{frame.columns.value_counts().idxmax()}'. Rename one.")
         self.target = name = find_column(self.path, list(frame), self.target, "recipe.target")
         frame[name] = self._mark_missing(frame[name])
         if frame[name].isna().all():
             raise UserError(f"{self.path} has no rows with a value for {name}. Check the file and recipe.target.")
         if frame[name].hasnans:
             notice(f"{frame[name].isna().sum():,} row(s) of {self.path} have no {name}, and are left out.")
-        frame = self._without_total(frame.dropna(subset=name))
+        return self._typed(self._without_total(frame.dropna(subset=name))), name
+
+    def _typed(self, frame: pd.DataFrame) -> pd.DataFrame:
         typed = {title: self._convert(frame[title]) for title in frame.columns.drop(self.raw_columns(list(frame)))}
-        return pd.DataFrame(dict(frame.items()) | typed).reset_index(drop=True), name
+        return pd.DataFrame(dict(frame.items()) | typed).reset_index(drop=True)
 
     def _read_cells(self) -> pd.DataFrame:
         try:
@@ -59,6 +58,9 @@ class TableReader:
             raise UserError(f"Can't read {self.path}: {str(error).strip()}. Check the file and data.path.") from None
         for level in filter(None, frame.index.names):
             notice(f"{level} is the index of {self.path}, and is left out. To use it, save after reset_index().")
+        frame.columns = as_text(frame.columns.to_series()).tolist()
+        if frame.columns.has_duplicates:
+            raise UserError(f"{self.path} has two columns named '{frame.columns.value_counts().idxmax()}'. Rename one.")
         return frame.reset_index(drop=True) if content.startswith(b"PAR1") else frame  # A CSV's index counts its lines.
 
     def _decode(self, content: bytes) -> list[str]:

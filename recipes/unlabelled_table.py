@@ -5,7 +5,7 @@ import csv
 import pandas as pd
 
 from trainer import UserError, notice
-from trainer.recipes.table_files import TableReader, as_text
+from trainer.recipes.table_files import TableReader
 
 
 class UnlabelledReader(TableReader):
@@ -14,15 +14,10 @@ class UnlabelledReader(TableReader):
     def read_rows(self) -> pd.DataFrame:
         """All rows, even those with no values, with columns of numbers, dates or text."""
         frame = self._read_cells()
-        frame.columns = as_text(frame.columns.to_series()).tolist()
-        if frame.columns.has_duplicates:
-            raise UserError(f"{self.path} has two columns named '{frame.columns.value_counts().idxmax()}'. Rename one.")
         if not len(frame):
             raise UserError(f"{self.path} has no rows. Check data.path.")
         self.target = None  # No column holds classes.
-        converted = frame.columns.drop(self.raw_columns(list(frame)))
-        typed = {title: self._convert(frame[title]) for title in converted}
-        return pd.DataFrame(dict(frame.items()) | typed).reset_index(drop=True)
+        return self._typed(frame)
 
     def _parse(self, lines: list[str]) -> pd.DataFrame:
         """Only blank lines and repeats of the header aren't rows."""

@@ -42,11 +42,7 @@ class LazyVolumes(Dataset[tuple[torch.Tensor, torch.Tensor]]):
         return len(self._targets)
 
     def __getitem__(self, index: int) -> tuple[torch.Tensor, torch.Tensor]:
-        volume = self._read(index)
-        if volume.shape != self._shape:
-            raise UserError(f"{self._volumes[index]} has shape {volume.shape}, not {self._shape}. Give all one shape.")
-        native = volume.astype(volume.dtype.newbyteorder("="))  # torch takes only this machine's byte order.
-        return torch.from_numpy(native), self._targets[index]
+        return _as_tensor(self._read(index), self._shape, self.files, index), self._targets[index]
 
     def _read(self, index: int) -> np.ndarray:
         item = self._volumes[index]
@@ -60,12 +56,13 @@ class UnlabelledVolumes(Dataset[tuple[torch.Tensor, torch.Tensor]]):
     """All volumes in `path`, for a model with `channels` inputs, if known. Each has the same stand-in `target`."""
 
     def __init__(self, path: Path, channels: int | None, target: torch.Tensor) -> None:
-        if not path.exists():
-            raise UserError(f"{path} doesn't exist. Point data.path at a .npz or .npy file, or at a folder of them.")
+        _check_exists(path)
         named = _named_file(path, VOLUME_NAMES) if path.is_dir() else path
         files = [named] if named else sorted(_array_files(path), key=_natural_key)
         if not files:
             raise UserError(f"There are no .npy or .npz files in {path}. Check data.path.")
+        if named and path.is_dir() and len(_array_files(path)) > 1:
+            notice(f"Only {named} is read, for its name. To read all the files in {path}, rename it.")
         self._channels = channels
         self._target = target
         self._array: np.ndarray | None = None  # all volumes, if one file holds them
@@ -76,6 +73,11 @@ class UnlabelledVolumes(Dataset[tuple[torch.Tensor, torch.Tensor]]):
             if not is_one_volume:
                 self._array = self._checked(array, files[0])
                 self.sample_files = None
+                if array.ndim == 4 and array.shape[3] == 1:
+                    notice(
+                        f"WARNING: {files[0]} has shape {array.shape}, and is taken for {len(array):,} flat volumes. "
+                        "If it is one volume with its channel last, save it as array[None]."
+                    )
         self._files = files
         self.first_readable = self._find_readable()
         self._shape = self._read(self.first_readable).shape
@@ -84,10 +86,7 @@ class UnlabelledVolumes(Dataset[tuple[torch.Tensor, torch.Tensor]]):
         return len(self._files if self._array is None else self._array)
 
     def __getitem__(self, index: int) -> tuple[torch.Tensor, torch.Tensor]:
-        volume = self._read(index)
-        if volume.shape != self._shape:
-            raise UserError(f"{self._files[index]} has shape {volume.shape}, not {self._shape}. Give all one shape.")
-        return torch.from_numpy(volume.astype(volume.dtype.newbyteorder("="))), self._target
+        return _as_tensor(self._read(index), self._shape, self._files, index), self._target
 
     def _read(self, index: int) -> np.ndarray:
         if self._array is not None:
@@ -152,8 +151,7 @@ def read_volumes(
 
     With a file per sample, a list of targets has 2.npy before 10.npy, or after it without `natural_order`.
     """
-    if not path.exists():
-        raise UserError(f"{path} doesn't exist. Point data.path at a .npz or .npy file, or at a folder of them.")
+    _check_exists(path)
     if not path.is_dir():
         return _read_one_file(path, targets_path)
     named = _named_file(path, VOLUME_NAMES)
@@ -175,6 +173,18 @@ def read_volumes(
     values = _load(targets_list, TARGET_NAMES) if targets_list else _own_targets(files)
     targets = _checked_targets(values, len(files), targets_list or path)
     return LazyVolumes(files, targets), targets
+
+
+def _check_exists(path: Path) -> None:
+    if not path.exists():
+        raise UserError(f"{path} doesn't exist. Point data.path at a .npz or .npy file, or at a folder of them.")
+
+
+def _as_tensor(volume: np.ndarray, shape: tuple[int, ...], files: list[Path], index: int) -> torch.Tensor:
+    """Sample `index`, which must have the `shape` of the others. Only those in separate `files` can differ."""
+    if volume.shape != shape:
+        raise UserError(f"{files[index]} has shape {volume.shape}, not {shape}. Give all one shape.")
+    return torch.from_numpy(volume.astype(volume.dtype.newbyteorder("=")))  # torch takes only the native byte order.
 
 
 def _read_one_file(file: Path, targets_path: Path | None) -> tuple[Dataset[Any], torch.Tensor]:

@@ -1,11 +1,15 @@
+import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 
 from tests.tools.test_evaluate import write_idx
 from trainer import UserError, messages
 from trainer.config import compose
+from trainer.recipes.idx_files import read_split
+from trainer.recipes.volume_files import UnlabelledVolumes
 
 VOLUME = np.ones((2, 2, 2), np.float32)
 
@@ -91,6 +95,27 @@ def test_a_file_that_is_rewritten_during_the_run_changes_nothing():
     recipe = build("recipe=volume3d data.path=volumes.npy")
     Path("volumes.npy").write_bytes(b"")
     assert pairs(recipe.volumes) == [(1, 0), (1, 1), (1, 2)]
+
+
+@pytest.mark.parametrize(
+    ("arrays", "note"),
+    [({"scan": VOLUME[..., None]}, "2 flat volumes"), ({"volume": VOLUME, "volume2": VOLUME}, "Only volume.npy")],
+)
+def test_volumes_to_predict_that_may_be_misread_get_a_note(arrays, note):
+    messages.notices.clear()
+    for name, array in arrays.items():
+        np.save(name, array)
+    UnlabelledVolumes(Path(), 1, torch.zeros(1))
+    assert note in messages.notices[0]
+
+
+def test_copies_of_an_idx_file_count_as_one_and_other_sets_dont():
+    write_idx("idx/train", [0, 2])
+    shutil.copytree("idx", "idx/copy")
+    assert read_split(Path("idx"), "train")[1].tolist() == [0, 2]
+    write_idx("idx/other/train", [1, 2])
+    with pytest.raises(UserError, match="could be meant"):
+        read_split(Path("idx"), "train")
 
 
 def test_lenet_prints_its_classes(capsys):

@@ -104,6 +104,7 @@ def test_encoding_uses_the_training_rows_alone():
     assert numbers.tolist() == [[3, 0], [0, 1], [0, 0]]
     assert codes.tolist() == [[2], [0], [0]]
     assert encoding.table_rows == 3
+    assert "1 of 3 values of t, such as 'new'" in messages.notices[0]
 
 
 @pytest.fixture(autouse=True)
