@@ -6,21 +6,24 @@ source is also left out whole.
 """
 
 import argparse
-import csv
 import dataclasses
 import json
 import math
 import re
 import sys
 from collections.abc import Sequence
+from contextlib import redirect_stdout
 from itertools import product
 from pathlib import Path
 from statistics import NormalDist, mean, median
 
 import numpy as np
+import pandas as pd
 
 from benchmarks.harness import print_markdown
 from trainer.config.schema import SpeedConfig
+from trainer.messages import UserError
+from trainer.recipes.table_files import TableReader, find_column, plain_name
 from trainer.tools.scale.projection import BACKWARD_SHARE, FITTED, Parameters, Projection, StepProfile, project
 from trainer.tools.scale.projection_links import Link, ethernet, infiniband, limited_by, nvlink, pcie, without_p2p
 
@@ -29,6 +32,9 @@ GRADIENT_BYTES = 4  # a parameter; mixed precision keeps gradients in float32
 BRIDGE_GBPS = 320  # NVLink between a pair of workstation cards, which is sold as 50 to 56 GB/s
 COVERAGE = 0.9  # the share of the rows that a range is meant to hold
 SMALLEST_LOSS = 0.01  # A published efficiency can be 100% or more, and isn't known more precisely than this.
+LARGEST_EFFICIENCY = 2.0  # A larger one is a percentage or a speed-up.
+NUMBER_COLUMNS = ("nodes", "gpus", "parameters_millions", "one_gpu_step_ms", "efficiency")
+NEEDED_COLUMNS = ("gpu", "link", *NUMBER_COLUMNS)
 # The values that the fit chooses among. They span what is plausible for each.
 GRID = {
     "overlap_cost": np.linspace(0, 1, 11),
@@ -55,17 +61,37 @@ class Row:
         return project(self.step, link, self.gpus, parameters=parameters)
 
 
-def read_row(cells: dict[str, str]) -> Row:
+def read_rows(path: Path) -> list[Row]:
+    """The table may be in any form that the tabular recipe reads."""
+
+    def text_columns(titles: list[str]) -> list[str]:
+        return [title for title in titles if plain_name(title) not in map(plain_name, NUMBER_COLUMNS)]
+
+    table, _ = TableReader(path, "efficiency", raw_columns=text_columns).read()
+    titles = {find_column(path, list(table), name, "this benchmark"): name for name in NEEDED_COLUMNS}
+    table = table.rename(columns=lambda title: titles.get(title, title.lower()))
+    for name in NEEDED_COLUMNS:
+        is_usable = table[name].notna()
+        if name in NUMBER_COLUMNS:
+            is_usable = pd.to_numeric(table[name], errors="coerce").astype(float).between(0, math.inf, "neither")
+        if not is_usable.all():
+            raise UserError(f"Row {is_usable.idxmin() + 1} of {path} has no usable {name}. Correct or remove it.")
+    if table["efficiency"].max() > LARGEST_EFFICIENCY:
+        raise UserError(f"{path} has an efficiency of {table['efficiency'].max():g}. Write shares: 0.84 for 84%.")
+    return [read_row(cells.dropna()) for _, cells in table.iterrows()]
+
+
+def read_row(cells: pd.Series) -> Row:
     gpus = int(cells["gpus"])
-    link = cells["link"].lower()
+    link = cells["link"].strip().lower()
     return Row(
         label=f"{cells.get('model', '')}, {gpus} x {cells['gpu']}, {link}",
         source=cells.get("source", "").partition(" ")[0],
-        step=even_step(float(cells["one_gpu_step_ms"]) / 1e3, float(cells["parameters_millions"]) * 1e6),
-        link=link_named(link, cells["gpu"], gpus, int(cells["nodes"])),
+        step=even_step(cells["one_gpu_step_ms"] / 1e3, cells["parameters_millions"] * 1e6),
+        link=link_named(link, cells["gpu"].upper(), gpus, int(cells["nodes"])),
         has_p2p=not link.endswith("no-p2p"),
         gpus=gpus,
-        efficiency=float(cells["efficiency"]),
+        efficiency=cells["efficiency"],
     )
 
 
@@ -175,12 +201,10 @@ def main() -> None:
     parser.add_argument("--json", action="store_true", help="print only the three figures of leaving one row out")
     options = parser.parse_args()
     try:
-        with options.table.open(encoding="utf-8-sig", newline="") as file:
-            rows = [read_row(cells) for cells in csv.DictReader(file)]
-    except KeyError as error:
-        parser.error(f"{options.table} has no column {error}.")
-    except (OSError, ValueError) as error:
-        parser.error(f"Can't read {options.table}: {error}")
+        with redirect_stdout(sys.stderr):  # The reader's notes would spoil --json.
+            rows = read_rows(options.table)
+    except UserError as error:
+        parser.error(str(error))
     fit = Fit(rows)
     by_row = left_out(rows, fit, range(len(rows)))
     if not by_row:
