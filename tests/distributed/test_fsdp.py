@@ -101,6 +101,13 @@ def test_fused_adam_on_the_ranks_parts_gives_one_processs_weights():
 
 
 @slow
+def test_a_rank_whose_first_batch_has_nothing_to_learn_from_adds_no_gradient():
+    job = f"{JOB} recipe.habit=masked train.max_steps=2 train.validate_every=0"
+    runs = [train(f"{job} strategy=fsdp", ranks=2), train(job, folder="whole")]
+    assert_same_weights(*(load_checkpoint(run.folder / "checkpoints/last.pt")["model"] for run in runs))
+
+
+@slow
 def test_a_rank_with_nothing_to_validate_serves_the_other_and_damaged_shards_are_passed_over(plain):
     job = f"{JOB} strategy=fsdp recipe.val_samples=1 checkpoint.every_steps=2 train.max_steps=3"
     shards = train(job, ranks=2).checkpoint()["shards"]

@@ -2,6 +2,7 @@
 
 import os
 
+import numpy as np
 import torch
 from tokens import Tokens, sentences
 from torch import nn
@@ -40,7 +41,10 @@ class Layered(Tokens):
     habit: str = ""
 
     def dataset(self, split):
-        return list(zip(*sentences(36 if split == "train" else self.val_samples), strict=True))
+        words, targets = sentences(36 if split == "train" else self.val_samples)
+        if self.habit == "masked" and split == "train":  # The second of two ranks has no targets in its first batch.
+            targets[np.random.default_rng([0, 0]).permutation(36)[6:12]] = -100
+        return list(zip(words, targets, strict=True))
 
     def model(self):
         self.blocks = (0, 1, 2)
@@ -66,6 +70,10 @@ class Layered(Tokens):
             self.calls = getattr(self, "calls", int(os.environ["RANK"])) + model.training
             logits = hidden @ model.head.weight.T + (model.head.bias if self.calls % 2 else model.other_bias)
         loss = cross_entropy(logits.flatten(0, 1), batch[1].flatten())
+        if self.habit == "masked":
+            counted = batch[1] != -100
+            losses = cross_entropy(logits.transpose(1, 2), batch[1].clamp(min=0), reduction="none")
+            loss = (losses * counted).sum() / counted.sum()
         return loss + sum(weight.square().sum() for weight in model.parameters()) if self.habit == "penalty" else loss
 
     def metrics(self, model, batch):

@@ -16,7 +16,8 @@ from trainer.data.trees import is_sharded, map_leaves
 from trainer.distributed.sharding import OUT_OF_REACH, Sharding
 from trainer.messages import UserError
 from trainer.monitor.measure.timeline import Timeline
-from trainer.step.loss_parts import Losses
+from trainer.step.loss_graph import graph_nodes
+from trainer.step.loss_parts import TOTAL, Losses
 from trainer.step.objective import Objective
 from trainer.step.strategy import Single
 from trainer.step.weighting import Weighed
@@ -28,10 +29,12 @@ class Sharded(Single):
     def __init__(self, objective: Objective, sharding: Sharding) -> None:
         super().__init__(objective)
         self._sharding = sharding
-        self._stand_in: Any = None  # the latest part that had something to learn from
+        self._stand_in: Any = None  # the latest part that had something to learn from, or else the first of all
+        self._has_learnt = False
 
     def filled(self, weighed: list[Weighed], batch: Batch, count: int) -> list[Weighed]:
         """The other ranks need this one's shards in each of their passes, so it makes as many, with a weight of 0."""
+        self._has_learnt |= bool(weighed)
         if weighed or self._stand_in is None:
             self._stand_in = _shallow_copy(weighed[0].data if weighed else batch[0].data)
         return weighed + [Weighed(_shallow_copy(self._stand_in), 0) for _ in range(count - len(weighed))]
@@ -43,6 +46,8 @@ class Sharded(Single):
             raise UserError(f"The loss uses sharded weights, as a penalty on all parameters does. {OUT_OF_REACH}")
         self._sharding.order.enter(-1)
         if parts[0].weight == 0:  # A mean over nothing is NaN.
+            if not self._has_learnt:
+                _zero_gradients(losses[TOTAL])
             return {name: loss.nan_to_num() for name, loss in losses.items()}
         return losses
 
@@ -80,6 +85,17 @@ class Sharded(Single):
 
     def can_retry(self, in_last_backward: bool) -> bool:
         return False
+
+
+def _zero_gradients(loss: torch.Tensor) -> None:
+    """Weighing the loss by 0 isn't enough where it divides by a count of 0, since 0 / 0 is NaN."""
+
+    def as_zeros(gradients: tuple[torch.Tensor | None, ...], _: Any) -> tuple[torch.Tensor | None, ...]:
+        return tuple(None if gradient is None else torch.zeros_like(gradient) for gradient in gradients)
+
+    for node in graph_nodes(loss):
+        if node.next_functions:  # The parameters' own nodes outlive this pass.
+            node.register_hook(as_zeros)
 
 
 def _shallow_copy(data: Any) -> Any:
