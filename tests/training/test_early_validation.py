@@ -2,6 +2,7 @@
 
 import importlib
 import itertools
+from collections import OrderedDict
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -72,3 +73,16 @@ def test_a_package_from_another_environment_is_left_alone(monkeypatch):
     Path("other/site-packages/borrowed.py").write_text("STREAM = iter(())\ndef function(): pass")
     monkeypatch.syspath_prepend("other/site-packages")
     assert Undo(importlib.import_module("borrowed").function).is_possible
+
+
+def test_a_table_that_builds_its_items_on_demand_stays_as_it_is():
+    class Building(OrderedDict):
+        def __getitem__(self, name):
+            return super().__getitem__(name)()
+
+    table = Building(empty=list)
+    undo = Undo(table)
+    table["later"] = set
+    undo()
+    assert list(table) == ["empty"]
+    assert table["empty"] == []

@@ -72,14 +72,14 @@ class Undo:
         return []
 
     def _remember_container(self, container: Any) -> list[Any]:
+        content = _stored_items(container) if isinstance(container, dict) else list(container)
         if not isinstance(container, tuple):
-            content = dict(container) if isinstance(container, dict) else list(container)
             self._steps.append(partial(_refill, container, content))
-        if len(container) > MAX_ITEMS:
+        if len(content) > MAX_ITEMS:
             return []
-        if isinstance(container, dict):
-            return [item for key, item in container.items() if not (isinstance(key, str) and key.startswith("__"))]
-        return list(container)
+        if isinstance(content, dict):
+            return [item for key, item in content.items() if not (isinstance(key, str) and key.startswith("__"))]
+        return content
 
     def _remember_class(self, kind: type) -> list[Any]:
         attributes = {name: value for name, value in vars(kind).items() if not name.startswith("__")}
@@ -129,13 +129,19 @@ def _is_copyable(array: torch.Tensor | np.ndarray) -> bool:
     return is_plain and not array.is_meta and 0 not in array.stride()
 
 
+def _stored_items(container: dict[Any, Any]) -> dict[Any, Any]:
+    """Read past a subclass, which may load or build an item whenever it is asked for one."""
+    return dict(dict.items(container))
+
+
 def _refill(container: Any, content: Any) -> None:
     if isinstance(container, dict):
         # Key by key, since other threads may be reading a module's globals.
-        for key in container.keys() - content.keys():
+        now = _stored_items(container)
+        for key in now.keys() - content.keys():
             del container[key]
         for key, value in content.items():
-            if key not in container or container[key] is not value:
+            if key not in now or now[key] is not value:
                 container[key] = value
     elif len(container) != len(content) or any(now is not was for now, was in zip(container, content, strict=True)):
         container.clear()
