@@ -3,9 +3,10 @@
 import difflib
 import os
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 MAX_LISTED_NAMES = 20
+FEW = 4
 
 notices: list[str] = []  # all that this process has printed, for the report
 
@@ -24,6 +25,12 @@ def notice(text: str, *, every_rank: bool = False) -> None:
         notices.append(text)
         sys.stdout.write(f"note: {text}\n")
         sys.stdout.flush()
+
+
+def first_few(names: Sequence[str]) -> str:
+    """Such as "a, b, c, d and 7 more"."""
+    more = f" and {len(names) - FEW} more" if len(names) > FEW else ""
+    return ", ".join(names[:FEW]) + more
 
 
 def suggest(word: object, valid: Iterable[str]) -> str:

@@ -8,10 +8,8 @@ from torch import nn
 
 from trainer.checkpoint.reader import find_checkpoint, load_checkpoint
 from trainer.distributed.group import Group
-from trainer.messages import UserError, notice
+from trainer.messages import UserError, first_few, notice
 from trainer.paths import refuse_url_to_read
-
-SHOWN_NAMES = 4
 
 
 def start_from(source: str, model: nn.Module, metadata: dict[str, Any], group: Group) -> None:
@@ -33,26 +31,22 @@ def start_from(source: str, model: nn.Module, metadata: dict[str, Any], group: G
     if 2 * len(fitting) < min(len(own), len(weights)):
         raise UserError(
             f"train.init_from: only {len(fitting)} of the model's {len(own)} tensors are in {origin} with the same "
-            f"name and shape, and {_listed(fresh)} aren't. Use a run of the same architecture."
+            f"name and shape, and {first_few(fresh)} aren't. Use a run of the same architecture."
         )
     model.load_state_dict(own | fitting)
 
     notice(f"Starting from the weights of {origin}.")
     if fresh:
-        notice(f"These start anew, since that checkpoint lacks them or has other shapes: {_listed(fresh)}.")
+        notice(f"These start anew, since that checkpoint lacks them or has other shapes: {first_few(fresh)}.")
     if unused:
-        notice(f"The model has no place for that checkpoint's {_listed(unused)}.")
+        notice(f"The model has no place for that checkpoint's {first_few(unused)}.")
     changed = [name for name, value in their_metadata.items() if metadata.get(name, value) != value]
     if changed and not fresh:
         notice(
-            f"The data's {_listed(changed)} differ from that run's, and all its weights are kept, the last layer's too."
+            f"The data's {first_few(changed)} differ from that run's, and all its weights are kept, "
+            "the last layer's too."
         )
 
 
 def _shape(value: Any) -> torch.Size | None:
     return value.shape if isinstance(value, torch.Tensor) else None
-
-
-def _listed(names: list[str]) -> str:
-    more = f" and {len(names) - SHOWN_NAMES} more" if len(names) > SHOWN_NAMES else ""
-    return ", ".join(names[:SHOWN_NAMES]) + more

@@ -15,14 +15,12 @@ from trainer.config.schema import SpeedConfig
 from trainer.data.trees import is_dense
 from trainer.distributed.group import Group
 from trainer.distributed.rehearsal import RehearsedGroup, exchange_nothing
-from trainer.messages import UserError, notice
+from trainer.messages import UserError, first_few, notice
 from trainer.monitor import Monitor
 from trainer.step.loss_parts import Losses
 from trainer.step.objective import AUTOCAST_DTYPES, Objective
 from trainer.step.strategy import Single
 from trainer.step.weighting import Weighed
-
-SHOWN_NAMES = 4  # of unused parameters
 
 
 class Distributed(Single):
@@ -133,9 +131,7 @@ class Distributed(Single):
 
     def _report_unused(self, unused: list[str]) -> None:
         """A notice, or an error if the user has ruled out looking for unused parameters."""
-        names = ", ".join(unused[:SHOWN_NAMES])
-        if len(unused) > SHOWN_NAMES:
-            names += f" and {len(unused) - SHOWN_NAMES} more"
+        names = first_few(unused)
         if self.speed.find_unused_parameters is False:
             raise UserError(
                 f"The loss doesn't use {names}. Remove or freeze them, or set speed.find_unused_parameters=true."

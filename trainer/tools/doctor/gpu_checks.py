@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from trainer.failures import NO_P2P
 from trainer.hardware.datasheet import is_power_bound, peaks
+from trainer.messages import first_few
 from trainer.tools.doctor.check import Check, warn_if
 from trainer.tools.doctor.readings import CardReading, LinkReading, PeerReading
 
@@ -27,7 +28,6 @@ UPLOAD = Limits(0.4, 0.6, LOOK_AT_SLOT)
 LANE_GBS = {1: 0.25, 2: 0.5, 3: 0.985, 4: 1.97, 5: 3.94, 6: 7.56}  # by PCIe generation
 SLOW_NETWORK_GBPS = 5.0
 SLOW_PEER = 0.5  # as a share of the fastest copy over the same kind of path
-PAIRS_SHOWN = 4
 
 
 def check_cards(cards: list[CardReading]) -> Iterator[Check]:
@@ -166,7 +166,4 @@ def _how_it_failed(link: LinkReading) -> str:
 
 
 def _pairs_text(peers: list[PeerReading]) -> str:
-    text = ", ".join(f"{peer.source} to {peer.target}" for peer in peers[:PAIRS_SHOWN])
-    if len(peers) > PAIRS_SHOWN:
-        text += f" and {len(peers) - PAIRS_SHOWN} more"
-    return text
+    return first_few([f"{peer.source} to {peer.target}" for peer in peers])
