@@ -11,7 +11,7 @@ SOURCES = [*ROOT.glob("trainer/**/*.py"), *ROOT.glob("recipes/*.py")]
 # Private names that aren't torch's: Python's, numpy's, and the trainer's own.
 NOT_TORCHS = {
     *("_replace", "_asdict", "_fields", "_exit", "_getframe", "_current_frames", "_SimpleCData", "_rand"),
-    *("_implied_options", "_stored_run", "_record", "_can_skip_event"),
+    *("_implied_options", "_stored_run", "_record", "_can_skip_event", "_attn_implementation"),
 }
 RELEASED = {
     "trainer": "Recipe Update Monitor UserError notice suggest",
