@@ -25,6 +25,7 @@ TUNABLE = (
     "speed.fused_optimizer",
     "speed.compile",
     "speed.fold_stem",
+    "speed.rewrites",
     "speed.cuda_graph",
     "speed.bucket_mb",
 )
