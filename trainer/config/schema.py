@@ -48,7 +48,7 @@ class TrainConfig:
     max_steps: int | None = key(None, "optimizer steps; with epochs also given, the first limit reached ends it", 1)
     accumulate: Auto | int = key("auto", "micro-batches per step; auto splits when memory runs out", 1)
     clip_norm: float | None = key(None, "clip the gradient to this norm", 1e-12)
-    sync_batchnorm: bool = key(False, "BatchNorm statistics over all ranks (DDP on GPUs)")
+    sync_batchnorm: bool = key(False, "BatchNorm statistics over all ranks (DDP or FSDP, on GPUs)")
     ema_decay: float | None = key(None, "also keep, validate and save a moving average of the weights", 0, 1)
     validate_every: int = key(1, "epochs between validations; the last step is always validated; 0 turns it off", 0)
     validate_every_steps: int | None = key(None, "validate every N steps, in place of validate_every", 1)

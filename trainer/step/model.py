@@ -36,7 +36,7 @@ def prepare_model(model: nn.Module, plan: Plan, device: torch.device, sync_batch
     if sync_batchnorm and plan.placement.strategy.value in ("ddp", "fsdp") and device.type == "cuda":
         model = nn.SyncBatchNorm.convert_sync_batchnorm(model)
     elif sync_batchnorm and plan.placement.replicas > 1:
-        notice("train.sync_batchnorm has no effect here: torch synchronizes BatchNorm only under DDP on GPUs.")
+        notice("train.sync_batchnorm has no effect here: torch synchronizes BatchNorm only under DDP or FSDP, on GPUs.")
     if plan.placement.strategy.value != "fsdp":  # There it moves as it is sharded.
         model.to(device)
     if precision == "fp64":
