@@ -21,7 +21,7 @@ import torch
 
 from benchmarks import resnet50_peers as peers
 from benchmarks.harness import hardware, print_markdown, with_spread
-from benchmarks.photo_mix import make_mix
+from benchmarks.photo_mix import kept_mix
 from benchmarks.resnet50 import with_trainer
 
 JOBS = ("resnet50:256", "resnet50:400", "vit_b_16:256", "resnext50_32x4d:256", "swin_t:256", "timm/resnet50d:256")
@@ -101,9 +101,7 @@ def main() -> None:
     args = parser.parse_args()
 
     with tempfile.TemporaryDirectory() as scratch:
-        root = (args.trees or Path(scratch)).resolve() / "imagenet"
-        if not root.exists():
-            make_mix(args.photos, root, "imagenet")
+        root = kept_mix(args.photos, args.trees or Path(scratch), "imagenet")
         jobs = [Job(arch, int(size), root) for arch, size in (name.split(":") for name in args.only)]
         if "compile" in args.parts:
             compile_all(jobs, args.set)

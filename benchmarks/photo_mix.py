@@ -96,6 +96,14 @@ def make_mix(photos: Path, root: Path, mix: str) -> None:
     print(f"The {mix} mix has {sum(file.stat().st_size for file in files) / len(files) / 1000:.0f} KB a file.")
 
 
+def kept_mix(photos: Path, trees: Path, mix: str) -> Path:
+    """The mix's folder in `trees`. It is made unless an earlier run left it there."""
+    root = trees.resolve() / mix
+    if not root.exists():
+        make_mix(photos, root, mix)
+    return root
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("photos", type=Path)

@@ -19,7 +19,7 @@ import torch
 
 from benchmarks import resnet50_peers as peers
 from benchmarks.harness import HERE, Stopwatch, hardware, print_markdown, run_trainer, with_spread
-from benchmarks.photo_mix import CLASSES, MIXES, SPLITS, find_photos, link_tree, make_mix, pack_tree
+from benchmarks.photo_mix import CLASSES, SPLITS, find_photos, kept_mix, link_tree, pack_tree
 from trainer.hardware.cpu import read_cpu
 
 EPOCH_SECONDS = 7.5  # on an H200
@@ -149,15 +149,13 @@ def main() -> None:
         return any(word in name for word in args.only) and not any(word in name for word in args.without)
 
     with tempfile.TemporaryDirectory() as scratch:
-        trees = (args.trees or Path(scratch)).resolve()
-        for mix in MIXES:
-            if not (trees / mix).exists():
-                make_mix(args.photos, trees / mix, mix)
-        root = trees / "imagenet"
+        trees = args.trees or Path(scratch)
+        root = kept_mix(args.photos, trees, "imagenet")
+        web = kept_mix(args.photos, trees, "web")
         if args.as_is:
             root = Path(scratch, "as-is")
             link_tree(find_photos(args.photos), root)
-        rows = contenders(root, trees / "web", root.parent / f"{root.name}-shards", args.seconds)
+        rows = contenders(root, web, root.parent / f"{root.name}-shards", args.seconds)
         print_results(measure({name: row for name, row in rows.items() if is_wanted(name)}, args.repeats))
 
 
