@@ -70,6 +70,15 @@ def test_a_mistake_names_its_cure(override, expected):
     assert expected in str(error.value)
 
 
+def test_a_misspelt_option_of_a_users_recipe_is_named_with_or_without_a_plus(capsys):
+    with pytest.raises(UserError, match=r"Did you mean recipe\.samples\?"):
+        load(["recipe=toy", "recipe.sampels=3"])
+    load(["recipe=toy", "+recipe.colour=3"])
+    assert not capsys.readouterr().out
+    load(["recipe=toy", "+recipe.sampels=3"])
+    assert "nothing seems to read recipe.sampels. Did you mean recipe.samples?" in capsys.readouterr().out
+
+
 @pytest.mark.slow
 def test_a_mistake_is_reported_once_under_several_ranks():
     assert train("recipe=toy optim.lrr=1", 2, check=False, fresh=True).error().startswith("Unknown key optim.lrr. Did")

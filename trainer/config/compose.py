@@ -21,7 +21,7 @@ from trainer.config.interpolation import escaped, resolved
 from trainer.config.layers import Layers, leaves
 from trainer.config.loader import Loader, Outline, composing
 from trainer.config.locations import ConfigLocation
-from trainer.config.own_keys import check_groups, check_own_keys
+from trainer.config.own_keys import check_groups, check_own_keys, point_out_misspelt_options
 from trainer.config.recipe_code import config_use
 from trainer.config.schema import TOP_LEVEL_KEYS, Config
 from trainer.config.stored import as_dict, from_dict, to_yaml
@@ -99,6 +99,8 @@ def compose(loader: Loader, overrides: Sequence[str], from_checkpoint: bool = Fa
     _check_trial(config)
 
     config = dataclasses.replace(config, recipe=_recipe_values(config, outline, options, from_checkpoint))
+    if not from_checkpoint:
+        point_out_misspelt_options(config.recipe, config_use(recipe), options)
     # A checkpoint's config is complete: nothing may be implied that its run wasn't trained with.
     if hasattr(recipe, "_implied_options") and not from_checkpoint:
         config = dataclasses.replace(config, recipe=config.recipe | recipe._implied_options(config, chosen))

@@ -11,7 +11,7 @@ from hydra.core.override_parser import types
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
 
-from trainer.config.schema import TOP_LEVEL_KEYS
+from trainer.config.schema import GROUPS, TOP_LEVEL_KEYS
 from trainer.messages import UserError, suggest
 
 PATH_KEYS = ("data.path", "run.dir", "train.init_from", "hydra.run.dir", "hydra.sweep.dir")
@@ -86,9 +86,11 @@ def for_hydra(
     values of `text_keys` stay text even if they look like numbers.
     """
     key = override.key
-    is_known = any(f"{known}.".startswith(f"{key}.") or key.startswith(f"{known}.") for known in known_keys)
+    values = [known for known in known_keys if known not in GROUPS]  # A file may leave a group empty.
+    is_in_config = any(f"{known}.".startswith(f"{key}.") or key.startswith(f"{known}.") for known in values)
+    is_known = is_in_config or key in GROUPS
     if not is_known and not override.prefix.startswith("+"):
-        raise _unknown_key(override, [*groups, *known_keys])
+        raise _unknown_key(override, [*groups, *values])
     if override.prefix == "~":
         return override
     prefix = "++" if is_known and override.prefix else override.prefix
@@ -116,6 +118,8 @@ def _unknown_key(override: Override, known_keys: Collection[str]) -> UserError:
     key = override.key
     is_hydras = key.startswith("hydra")
     candidates = [known for known in known_keys if known.startswith("hydra") == is_hydras]
+    if "." in key:  # A group's name is near each of its keys.
+        candidates = [known for known in candidates if known != key.partition(".")[0]]
     message = f"Unknown key {key}. {suggest(key, candidates)}"
     if not override.prefix and "/" not in key and key.partition(".")[0] not in TOP_LEVEL_KEYS:
         message += f" To add it, write +{override}."

@@ -11,6 +11,7 @@ from trainer.config.recipe_code import ConfigUse
 from trainer.config.schema import GROUPS, TOP_LEVEL_KEYS, Config
 from trainer.config.typed import convert, walk
 from trainer.messages import UserError, nearest_name, notice, suggest
+from trainer.recipe import IDENTITY_KEYS
 
 SIMILAR = 0.7  # optimizer and optim
 MISSPELT = 0.8  # trian and train
@@ -36,6 +37,13 @@ def check_own_keys(own_keys: dict[str, Any], layers: Layers, use: ConfigUse, opt
                 raise UserError(f"Unknown key {key}. Did you mean {other}? The recipe doesn't read config.{name}.")
             notice(f"WARNING: nothing seems to read {key}. Did you mean {other}?")
             break
+
+
+def point_out_misspelt_options(values: dict[str, Any], use: ConfigUse, options: dict[str, Option]) -> None:
+    """+recipe.NAME adds any name, so a misspelt option would change nothing, in silence."""
+    for name in values.keys() - options.keys() - use.words - set(IDENTITY_KEYS):
+        for meant in difflib.get_close_matches(str(name), options, n=1, cutoff=MISSPELT):
+            notice(f"WARNING: nothing seems to read recipe.{name}. Did you mean recipe.{meant}?")
 
 
 def check_groups(values: dict[str, Any], layers: Layers) -> None:
