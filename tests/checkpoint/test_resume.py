@@ -127,6 +127,19 @@ def test_a_finished_run_changes_nothing_and_conflicts_are_refused():
     assert files() == before
 
 
+def test_a_resume_that_is_refused_for_its_model_leaves_the_reports():
+    def reports():
+        return [Path("run", name).read_bytes() for name in ("summary.json", "records.json", "report.html")]
+
+    train(f"{SGD} train.epochs=1")
+    before = reports()
+    checkpoint = torch.load("run/checkpoints/last.pt")
+    checkpoint["model"].popitem()
+    torch.save(checkpoint, "run/checkpoints/last.pt")
+    assert "doesn't fit this model" in train(f"{SGD} train.epochs=2", check=False).error()
+    assert reports() == before
+
+
 def test_a_diverged_run_names_the_step_and_keeps_its_checkpoint():
     train(f"{SGD} train.max_steps=3")
     assert "wasn't finite at step" in train(f"{SGD} train.max_steps=99 optim.lr=1e30", check=False).error()

@@ -122,9 +122,10 @@ class Publisher:
         findings = diagnose(self._run)
         has_reports = False
         try:
-            self._save_records()
-            write_report(self.folder, self._run)
-            has_reports = True
+            if not self._failed_to_resume():
+                self._save_records()
+                write_report(self.folder, self._run)
+                has_reports = True
             if self._tensorboard:
                 self._tensorboard.close(findings)
         except OSError as error:
@@ -132,6 +133,12 @@ class Publisher:
         self._display.close(findings)  # After the files, since a closed pipe ends the process here.
         if self._trackers:
             self._trackers.close(findings, has_reports, beat)
+
+    def _failed_to_resume(self) -> bool:
+        """The folder's reports then still describe all that was trained, and these would have no steps."""
+        run = self._run
+        has_no_steps = 0 < run.facts.first_step == run.step
+        return run.status == "failed" and has_no_steps and (self.folder / "summary.json").exists()
 
     def _publish_diagnosis(self, pause: Callable[[], None] = lambda: None) -> None:
         """The loggers get all findings each time, and the terminal only those that it hasn't shown."""
