@@ -54,6 +54,17 @@ def test_all_of_another_table_is_scored_with_the_stored_encoding():
     assert evaluate() == pytest.approx(checkpoint["metrics"])
 
 
+def test_a_run_finds_its_relative_data_from_another_folder(monkeypatch):
+    pd.DataFrame({"a": np.arange(60.0), "y": np.arange(60.0) / 7}).to_csv("table.csv", index=False)
+    expected = train(f"{TABULAR} data.path=table.csv train.epochs=1").checkpoint("best")["metrics"]
+    table = Path("table.csv").resolve()
+    Path("elsewhere").mkdir()
+    monkeypatch.chdir("elsewhere")
+    for overrides in ([], [f"data.path={table}"]):  # Taken for new data, its training rows would be scored too.
+        output = command(["evaluate", "../run", *overrides, "--json"]).output
+        assert json.loads(output.splitlines()[-1]) == pytest.approx(expected)
+
+
 def test_another_table_may_lack_classes_but_not_add_any():
     Path("train.csv").write_text("x,y\n" + "0,1\n1,X\n2,None\n" * 20)
     Path("ones.csv").write_text("x,y\n0,1\n")

@@ -113,6 +113,10 @@ def test_images_keep_their_names_around_unreadable_files_on_any_number_of_ranks(
     assert numbers(readable, "probability")[:, 0] == pytest.approx(probabilities.tolist(), abs=1e-5)
     assert "3 sample(s) couldn't be read" in output
 
+    (alone,), _ = predict("run", "data.path=new/d.jpg")
+    assert alone["file"].endswith("d.jpg")
+    assert float(alone["probability"]) == pytest.approx(probabilities[2].item(), abs=1e-5)
+
     on_two, _ = predict("run", "data.path=new", "data.workers=1", ranks=2)
     for row, other in zip(rows, on_two, strict=True):
         assert float(other.pop("probability") or 0) == pytest.approx(float(row.pop("probability") or 0), abs=1e-5)

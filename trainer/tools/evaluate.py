@@ -2,7 +2,7 @@
 
 import json
 from argparse import Namespace
-from collections.abc import Sequence, Sized
+from collections.abc import Collection, Sequence, Sized
 from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
@@ -34,7 +34,8 @@ def main(arguments: Sequence[str]) -> int:
     refuse_url_to_read(options.source)
     path = find_checkpoint(Path(options.source))
     checkpoint = load_checkpoint(path)
-    saved = portable_config(checkpoint["config"])
+    overridden_keys = frozenset(split_override(override)[0].lstrip("+") for override in options.overrides)
+    saved = portable_config(checkpoint["config"], path, overridden_keys)
     config, recipe = compose.load(options.overrides, saved)
     if config.strategy == "fsdp":
         raise UserError(
@@ -45,7 +46,6 @@ def main(arguments: Sequence[str]) -> int:
         # A recipe may choose its held-out samples by the seed, and another choice would be of training samples.
         notice(f"The data is split by the run's seed={saved['seed']}. seed={config.seed} only seeds the validation.")
         config = compose.replace(config, {"seed": saved["seed"]})
-    overridden_keys = frozenset(split_override(override)[0].lstrip("+") for override in options.overrides)
     is_new_data = _is_other_path(config.data.path, saved["data"]["path"])
     stored = StoredRun(checkpoint, is_new_data, overridden_keys)
 
@@ -67,13 +67,28 @@ def _parse(arguments: Sequence[str]) -> Namespace:
     return parser.parse_intermixed_args(arguments)
 
 
-def portable_config(trained_with: dict[str, Any]) -> dict[str, Any]:
-    """The run's config without what ties it to the hardware that it was trained on, which needn't exist here."""
+def portable_config(trained_with: dict[str, Any], checkpoint_file: Path, overridden: Collection[str]) -> dict[str, Any]:
+    """The run's config without what ties it to its hardware and its working folder, which needn't be these."""
     config = {key: value for key, value in trained_with.items() if key not in ("strategy", "devices")}
     config["data"] = config["data"] | {"decode": "auto", "cache": False}
+    stored_path = config["data"]["path"]
+    path = _find_data(stored_path, checkpoint_file)
+    config["data"]["path"] = path
+    if path != stored_path and "data.path" not in overridden:
+        notice(f"The run's data.path={stored_path} isn't in the current folder, so it is taken to be {path}.")
     # Only if the user chose it: a model's .view() can refuse that layout.
     config["speed"] = config["speed"] | {"channels_last": config["speed"]["channels_last"] is True}
     return config
+
+
+def _find_data(path: str | None, checkpoint_file: Path) -> str | None:
+    """A relative path starts where the run was started. If that isn't here, it is usually above the run's folder."""
+    if not path or Path(path).exists() or Path(path).is_absolute():
+        return path
+    for folder in checkpoint_file.resolve().parents:
+        if (folder / path).exists():
+            return str(folder / path)
+    return path
 
 
 def _validate(job: Job, stored: StoredRun, seed: int, stack: ExitStack) -> dict[str, float]:

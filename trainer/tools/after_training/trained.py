@@ -63,7 +63,8 @@ def open_source(run: str, changes: Sequence[str], ema: bool) -> Source:
 
 def load_config(source: Source) -> tuple[Config, type[Recipe]]:
     """The run's config with the overrides, and its recipe's class."""
-    return compose.load(source.overrides, portable_config(source.checkpoint["config"]))
+    stored = portable_config(source.checkpoint["config"], source.path, source.overridden_keys)
+    return compose.load(source.overrides, stored)
 
 
 @dataclass(frozen=True)
