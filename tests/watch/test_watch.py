@@ -77,6 +77,13 @@ def test_ranks_under_torchrun(parallel):
 
 
 @slow
+def test_processes_that_train_apart_are_pointed_out_and_a_warm_up_gives_no_speed():
+    output = run(*TWO_RANKS, *WATCH, "plain.py", "--accumulate", "24").output
+    assert "each trains a model of its own" in output and "too soon to be timed, at step 3" in output
+    assert json.loads(Path("run/summary.json").read_text())["samples_per_second"] is None
+
+
+@slow
 def test_spawned_ranks_beside_a_trainer_of_the_users_own():
     Path("project/trainer/conf").mkdir(parents=True)
     Path("project/trainer/__init__.py").touch()

@@ -3,6 +3,7 @@
 Every rank holds the whole state, so one that has failed can write it alone. The ranks only use torchrun's store here.
 """
 
+import shlex
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -85,7 +86,7 @@ class Rescue:
         if writer.last_step == checkpoint["step"]:
             notice(
                 f"Saved at step {checkpoint['step']}. Mend the error below, "
-                f"and run the same command with run.dir={self._run_dir}",
+                f"and run the same command with run.dir={shlex.quote(str(self._run_dir))}",
                 every_rank=True,
             )
 

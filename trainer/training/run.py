@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import shlex
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
@@ -80,7 +81,8 @@ def train(
         uploading.close()
         if signal and not job.plan.limits.by_clock:
             step = loop.state.progress.step
-            notice(f"Saved at step {step}. To go on, run the same command with run.dir={url or folder}")
+            run_dir = shlex.quote(str(url or folder))
+            notice(f"Saved at step {step}. To go on, run the same command with run.dir={run_dir}")
             if attempt_folder():
                 notice("A traceback below is torchrun's own report of the signal, and no failure.")
         if signal or not with_summary:

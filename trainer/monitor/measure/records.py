@@ -255,12 +255,17 @@ class RunRecord:
     @property
     def samples_per_second(self) -> float | None:
         """The throughput of the whole job, or None before its first step."""
-        return throughput([rank.tally for rank in self.ranks])
+        return throughput(self.timed)
 
     @property
     def speed(self) -> tuple[float, str]:
         """The job's speed and its unit, as `speed_of` gives them."""
-        return speed_of([rank.tally for rank in self.ranks])
+        return speed_of(self.timed)
+
+    @property
+    def timed(self) -> list[Tally]:
+        """Each rank's steps that give the speed. A watched script's warm-up can't: its first step has no time."""
+        return [rank.measured if self.facts.framework else rank.tally for rank in self.ranks]
 
 
 def throughput(tallies: list[Tally]) -> float | None:

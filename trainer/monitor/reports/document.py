@@ -59,7 +59,8 @@ def headline(run: RunRecord) -> str:
     state = "Still running or killed," if run.status == "running" else run.status.capitalize()
     rate, unit = run.speed
     if not rate:
-        return f"{state} before its first step"
+        is_watched = run.facts.framework and run.step
+        return f"{state} at step {run.step}, too soon to be timed" if is_watched else f"{state} before its first step"
     rank0 = run.ranks[0]
     warmup = f"after {duration_text(rank0.warmup.wall)} of warm-up" if rank0.measured.steps else "all in warm-up"
     items = items_text(run.facts, [rank.tally for rank in run.ranks])

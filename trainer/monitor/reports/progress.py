@@ -1,5 +1,6 @@
 """What the terminal shows of a run: its settings, a live display (plain lines when piped), and the summary."""
 
+import shlex
 import time
 from pathlib import Path
 from typing import Any
@@ -46,7 +47,7 @@ class ProgressDisplay:
         self._steps_shown_at = -LINE_SECONDS
         self._metrics_shown_at = -LINE_SECONDS
         self._shown_validation: int | None = None  # its step
-        hint = f"   (tensorboard --logdir {folder})" if has_tensorboard else ""
+        hint = f"   (tensorboard --logdir {shlex.quote(str(folder))})" if has_tensorboard else ""
         say(f"Run folder: {folder}{hint}", "bold")
         _print_settings(run.facts, has_gpu)
 
@@ -94,7 +95,8 @@ class ProgressDisplay:
             terminal.print_summary(self._run, findings)
             say(f"Report: {self._folder / 'report.html'}")
         elif self._run.facts.framework:
-            say(f"The script failed at step {self._run.step}. Report: {self._folder / 'report.html'}")
+            ending = "failed" if self._run.status == "failed" else "ended too soon to be timed,"
+            say(f"The script {ending} at step {self._run.step}. Report: {self._folder / 'report.html'}")
 
     def _redraw(self, headline: str, ranks: document.RankTallies) -> None:
         parts: list[RenderableType] = [Text(headline, "bold")]

@@ -15,7 +15,7 @@ def summarize(run: RunRecord) -> dict[str, Any]:
     """The content of summary.json. Users' scripts rely on its keys: add to them, and never rename one."""
     findings = diagnose(run)
     bad_files = {path: reason for rank in run.ranks for path, reason in rank.facts.bad_files.items()}
-    items_per_second = item_rate([rank.tally for rank in run.ranks])
+    items_per_second = item_rate(run.timed)
     return {
         "format": FORMAT,
         "name": run.facts.name,
@@ -26,7 +26,7 @@ def summarize(run: RunRecord) -> dict[str, Any]:
         "predicted_peak_gb": run.facts.predicted_peak_gb,
         "steps": run.step,
         "samples_per_second": run.samples_per_second or None,
-        "steps_per_second": step_rate([rank.tally for rank in run.ranks]),
+        "steps_per_second": step_rate(run.timed),
         "items_per_second": items_per_second,
         f"{run.facts.item_name}_per_second": items_per_second,
         "measured_steps": run.ranks[0].measured.steps,

@@ -1,6 +1,7 @@
 """`python -m trainer scale recipe=NAME [key=value ...]`"""
 
 import dataclasses
+import shlex
 from collections.abc import Sequence
 
 from trainer.config.command_line import without
@@ -58,7 +59,7 @@ def main(arguments: Sequence[str]) -> int:
     curve = _curve_of(survey, rehearsals, setups, config, runner.arguments)
     make_way_for(folder, "scale.json", "report.html")
     write_curve(folder, curve)
-    say(f"Report: {folder / 'report.html'}   (tensorboard --logdir {folder / 'curves'})\n")
+    say(f"Report: {folder / 'report.html'}   (tensorboard --logdir {shlex.quote(str(folder / 'curves'))})\n")
     print_curve(curve)
     return exit_code
 

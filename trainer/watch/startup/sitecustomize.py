@@ -21,7 +21,8 @@ HERE = os.path.dirname(os.path.abspath(__file__))
 PACKAGE = os.path.dirname(os.path.dirname(HERE))
 NO_STEPS = (
     "note: watch saw no step of a torch.optim optimizer, so it has nothing to report. "
-    "If the script starts another Python to train, install the trainer there, and run watch with that one."
+    "A loop that updates its weights by hand needs trainer.Monitor. "
+    "If another Python does the training, install the trainer there, and run watch with that one."
 )
 _built_at: Any = weakref.WeakKeyDictionary()  # for each DataLoader, the stack of (file, line) that built it
 _is_tracking = False

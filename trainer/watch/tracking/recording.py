@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from trainer.hardware.gpu import count_gpus
+from trainer.messages import notice
 from trainer.monitor.measure.script import describe_script, rank_and_world_size
 from trainer.monitor.monitor import Monitor
 from trainer.monitor.reports.folder import new_run_folder
@@ -25,6 +26,12 @@ def open_monitor(options: Options, models: TrainedModels) -> Monitor:
     if options.shared_folder:
         Path(options.shared_folder).mkdir(exist_ok=True)
     rank, world_size = rank_and_world_size()
+    processes = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+    if world_size == 1 and processes > 1:
+        notice(
+            f"torchrun started {processes} processes, but the script has no process group. So each trains a model of "
+            "its own, and has its own report. To train one model together, use DistributedDataParallel."
+        )
     facts = describe_script(models.together, world_size, models.devices, steps=None)
     strategy = "fsdp" if models.are_sharded else facts.strategy
     facts = dataclasses.replace(facts, name=options.name, framework=find_framework(), strategy=strategy)
