@@ -60,6 +60,7 @@ def test_a_run_finds_its_relative_data_from_another_folder(monkeypatch):
     table = Path("table.csv").resolve()
     Path("elsewhere").mkdir()
     monkeypatch.chdir("elsewhere")
+    pd.read_csv(table).assign(y=1.5).to_csv("table.csv", index=False)  # It only has the same name.
     for overrides in ([], [f"data.path={table}"]):  # Taken for new data, its training rows would be scored too.
         output = command(["evaluate", "../run", *overrides, "--json"]).output
         assert json.loads(output.splitlines()[-1]) == pytest.approx(expected)

@@ -1,6 +1,8 @@
 """`python -m trainer evaluate RUN_DIR|CHECKPOINT [key=value ...]`: scores saved weights, without training."""
 
+import glob
 import json
+import os
 from argparse import Namespace
 from collections.abc import Collection, Sequence, Sized
 from contextlib import ExitStack, closing
@@ -35,7 +37,7 @@ def main(arguments: Sequence[str]) -> int:
     path = find_checkpoint(Path(options.source))
     checkpoint = load_checkpoint(path)
     overridden_keys = frozenset(split_override(override)[0].lstrip("+") for override in options.overrides)
-    saved = portable_config(checkpoint["config"], path, overridden_keys)
+    saved = portable_config(checkpoint, overridden_keys)
     config, recipe = compose.load(options.overrides, saved)
     if config.strategy == "fsdp":
         raise UserError(
@@ -67,28 +69,26 @@ def _parse(arguments: Sequence[str]) -> Namespace:
     return parser.parse_intermixed_args(arguments)
 
 
-def portable_config(trained_with: dict[str, Any], checkpoint_file: Path, overridden: Collection[str]) -> dict[str, Any]:
+def portable_config(checkpoint: dict[str, Any], overridden: Collection[str]) -> dict[str, Any]:
     """The run's config without what ties it to its hardware and its working folder, which needn't be these."""
-    config = {key: value for key, value in trained_with.items() if key not in ("strategy", "devices")}
+    config = {key: value for key, value in checkpoint["config"].items() if key not in ("strategy", "devices")}
     config["data"] = config["data"] | {"decode": "auto", "cache": False}
     stored_path = config["data"]["path"]
-    path = _find_data(stored_path, checkpoint_file)
+    path = _find_data(stored_path, checkpoint.get("working_folder"))
     config["data"]["path"] = path
     if path != stored_path and "data.path" not in overridden:
-        notice(f"The run's data.path={stored_path} isn't in the current folder, so it is taken to be {path}.")
+        notice(f"The run was started in another folder, so its data.path={stored_path} is {path}.")
     # Only if the user chose it: a model's .view() can refuse that layout.
     config["speed"] = config["speed"] | {"channels_last": config["speed"]["channels_last"] is True}
     return config
 
 
-def _find_data(path: str | None, checkpoint_file: Path) -> str | None:
-    """A relative path starts where the run was started. If that isn't here, it is usually above the run's folder."""
-    if not path or Path(path).exists() or Path(path).is_absolute():
+def _find_data(path: str | None, working_folder: str | None) -> str | None:
+    """A relative path starts where the run was started, unless that is unknown or the data has moved from there."""
+    if not path or not working_folder or Path(path).is_absolute() or Path(working_folder) == Path.cwd():
         return path
-    for folder in checkpoint_file.resolve().parents:
-        if (folder / path).exists():
-            return str(folder / path)
-    return path
+    from_there = Path(working_folder, path)
+    return str(from_there) if os.path.exists(from_there) or glob.glob(str(from_there)) else path
 
 
 def _validate(job: Job, stored: StoredRun, seed: int, stack: ExitStack) -> dict[str, float]:

@@ -4,6 +4,7 @@ import dataclasses
 import json
 from collections.abc import Sequence
 from contextlib import ExitStack
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -107,6 +108,7 @@ def prepare(
         "metadata": metadata,
         "batch_size": plan.batching.batch_size.value,
         "samples": workload.samples,
+        "working_folder": str(Path.cwd()),  # where a relative data.path starts
     }
     if inputs.shards_signature:
         identity["block_order"] = inputs.shards_signature

@@ -63,8 +63,7 @@ def open_source(run: str, changes: Sequence[str], ema: bool) -> Source:
 
 def load_config(source: Source) -> tuple[Config, type[Recipe]]:
     """The run's config with the overrides, and its recipe's class."""
-    stored = portable_config(source.checkpoint["config"], source.path, source.overridden_keys)
-    return compose.load(source.overrides, stored)
+    return compose.load(source.overrides, portable_config(source.checkpoint, source.overridden_keys))
 
 
 @dataclass(frozen=True)
