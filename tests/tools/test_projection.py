@@ -141,6 +141,15 @@ def test_a_run_is_projected_only_onto_links_that_its_device_can_have(cards, kind
     assert all(each.efficiency_low < each.efficiency < each.efficiency_high < 1 for each in projections)
 
 
+def test_a_second_node_doesnt_hide_the_latency_within_each():
+    record = job(2560)
+    record.ranks[0].facts.devices = []
+    record.ranks[0].facts.gradient_bytes = 10**5
+    projections = make_curve([record], local_link=Link("this host's link", 6, 300)).projections
+    efficiencies = [projection.efficiency for projection in projections]
+    assert len(efficiencies) == 6 and efficiencies == sorted(efficiencies, reverse=True)
+
+
 def test_a_curve_stored_without_ranges_is_still_shown():
     write_curve(Path(), make_curve([job(2560)]))
     assert " to " in projection_tables(read_curve(Path()))[0].rows[0][2]

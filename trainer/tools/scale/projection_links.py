@@ -75,4 +75,5 @@ def ethernet(wire_gbps: float) -> Link:
 
 def limited_by(network: Link, within_node: Link) -> Link:
     """A ring over several nodes also passes through each, so it is as slow as the slower of the two links."""
-    return replace(network, gbps=min(network.gbps, within_node.gbps))
+    latency_us = max(network.latency_us, within_node.latency_us)
+    return replace(network, gbps=min(network.gbps, within_node.gbps), latency_us=latency_us)

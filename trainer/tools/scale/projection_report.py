@@ -18,8 +18,11 @@ def projection_tables(curve: Curve) -> list[Table]:
     baseline = curve.points[0]
     guide = (
         f"The likely range is in brackets. Each device keeps a batch of {baseline.batch_size // baseline.world_size}, "
-        "and its data comes as fast as it did here, which takes the cores in the last row."
+        "so the global batch grows. Data comes as fast as it did here, which takes the cores in the last row. "
+        "Gbit/s is what an all-reduce reaches."
     )
+    if not curve.recommendation.conclusive:
+        guide = f"That starts from an inconclusive measurement, so don't rely on it. {guide}"
     if not curve.rehearsals:
         guide += " To measure a rank's share of the batch and the cores, add scale.rehearse=[8,64]."
     within_node = [projection for projection in curve.projections if projection.world_size <= RANKS_PER_NODE]
