@@ -100,6 +100,14 @@ def test_a_straggler_is_named_with_its_host_and_its_reason():
     assert [(f.rank, "rotating" in f.evidence) for f in diagnose(taking_turns)] == [(None, True)]
 
 
+@pytest.mark.parametrize(("queued", "cure"), [(0.0, "Make batches cost the same"), (0.3, "Stop other programs")])
+def test_ranks_that_take_turns_on_a_busy_host_arent_told_to_even_out_their_batches(queued, cure):
+    readings = {"thread_queued": queued}
+    ranks = [rank(n, {"waiting": 0.2}, readings, {"late_compute": 14.0}, devices=[], workers=0) for n in range(2)]
+    (finding,) = [finding for finding in diagnose(run(*ranks)) if finding.cause == "straggler"]
+    assert finding.fix.startswith(cure)
+
+
 def test_a_slower_kind_of_card_isnt_taken_for_a_hot_one():
     fast = rank(0, {"waiting": 0.5}, {"sm_clock_mhz": 2700.0}, devices=["NVIDIA GeForce RTX 4090"])
     slow = rank(1, {}, {"sm_clock_mhz": 1800.0}, {"late_compute": 50.0}, devices=["NVIDIA GeForce RTX 2080 Ti"])

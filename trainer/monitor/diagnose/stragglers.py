@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from trainer.monitor.diagnose.finding import Finding, gain_from_saving, gain_range, rank_name, step_ms
 from trainer.monitor.diagnose.lines import straggler_line, with_line
 from trainer.monitor.diagnose.loading import explain_wait
+from trainer.monitor.diagnose.pace import gpu_idle_share
 from trainer.monitor.diagnose.wording import script_fix
 from trainer.monitor.measure.records import GROUPS, RankRecord, RunRecord
 
@@ -30,11 +31,15 @@ def straggler(run: RunRecord) -> Iterator[Finding]:
     if beyond_jitter >= STEADILY_LATE and most >= MOSTLY_ONE_RANK * total:
         yield _fixed_straggler(run, worst, share, beyond_jitter)
     elif share >= LATE_IN_TURNS:
+        queued = max(map(_queued_share, run.ranks))
         if sum(rank.tally.count("late_data") for rank in run.ranks) > total / 2:
             doing = "waiting for its data"
             fix = "Raise data.workers and data.prefetch, so that one slow batch is absorbed."
             if not run.facts.config:
                 fix = script_fix(run, "prefetch")
+        elif queued >= share / 2:
+            doing = f"short of a core: one is ready to run but has none {queued:.0%} of the time"
+            fix = "Stop other programs on the host, or give the job more cores."
         else:
             doing = "still computing"
             fix = "Make batches cost the same: group samples by size, and look for work that only some batches do."
@@ -43,6 +48,12 @@ def straggler(run: RunRecord) -> Iterator[Finding]:
             f"{rank_name(run, worst)} causes only {most / total:.0%} of it. The late rank is usually {doing}."
         )
         yield Finding("straggler", None, share, evidence, fix)
+
+
+def _queued_share(rank: RankRecord) -> float:
+    """The share of the time that the rank loses in waiting for a core. A GPU with work queued loses none."""
+    queued = rank.tally.reading("thread_queued") or 0.0
+    return min(queued, gpu_idle_share(rank)) if rank.facts.devices else queued
 
 
 def _fixed_straggler(run: RunRecord, rank: RankRecord, share: float, own_share: float) -> Finding:
