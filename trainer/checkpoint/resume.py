@@ -136,7 +136,10 @@ def changed_settings(checkpoint: dict[str, Any], identity: dict[str, Any]) -> li
     """
     obstacle = _obstacle_to_resuming(checkpoint, identity)
     if obstacle:
-        raise UserError(f"This run can't be resumed. {obstacle}, or use a new run.dir.")
+        raise UserError(
+            f"This run can't be resumed. {obstacle}, or use a new run.dir. "
+            "--config RUN/config.yaml gives a run all its earlier settings."
+        )
     before = flatten(checkpoint["config"])
     changes = []
     for key, value in flatten(identity["config"]).items():

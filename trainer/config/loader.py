@@ -128,7 +128,10 @@ class Loader(ConfigLoaderImpl):
 
     def recipe_class(self, outline: Outline) -> type[Recipe]:
         if outline.recipe is None:
-            raise UserError(f"Name a recipe, such as recipe=resnet50. Choose from: {', '.join(self.recipe_names())}.")
+            raise UserError(
+                f"Name a recipe, such as recipe=resnet50. Choose from: {', '.join(self.recipe_names())}. "
+                "To go on with a run and all its settings, add --config RUN/config.yaml."
+            )
         return self._given_class or catalog.load_recipe(outline.recipe, outline.beneath.module)
 
     def recipe_names(self) -> list[str]:

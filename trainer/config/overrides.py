@@ -33,7 +33,8 @@ class Override:
         prefix = left.removesuffix(key)
         if not key or not (equals or prefix == "~"):
             raise UserError(
-                f"'{argument}' isn't an override. Write key=value, such as recipe=resnet50 or optim.lr=0.1."
+                f"'{argument}' isn't an override. Write key=value, such as recipe=resnet50, optim.lr=0.1 or "
+                'data.path=FOLDER. A value with spaces needs quotes: data.path="my photos".'
             )
         return cls(prefix, key, text if equals else None)
 
@@ -116,12 +117,14 @@ def quoted(text: str) -> str:
 
 def _unknown_key(override: Override, known_keys: Collection[str]) -> UserError:
     key = override.key
+    group = key.partition(".")[0]
     is_hydras = key.startswith("hydra")
     candidates = [known for known in known_keys if known.startswith("hydra") == is_hydras]
     if "." in key:  # A group's name is near each of its keys.
-        candidates = [known for known in candidates if known != key.partition(".")[0]]
+        candidates = [known for known in candidates if known != group]
     message = f"Unknown key {key}. {suggest(key, candidates)}"
-    if not override.prefix and "/" not in key and key.partition(".")[0] not in TOP_LEVEL_KEYS:
+    lacks_only_its_group = any(known.endswith(f".{key}") for known in candidates)
+    if not override.prefix and not lacks_only_its_group and "/" not in key and group not in TOP_LEVEL_KEYS:
         message += f" To add it, write +{override}."
     return UserError(message)
 

@@ -1,6 +1,7 @@
 """Prints sentences, tables, findings and a run's summary, and keeps them clear of the live display."""
 
 import sys
+import textwrap
 from contextlib import AbstractContextManager, nullcontext
 
 import rich.table
@@ -70,9 +71,16 @@ def print_findings(findings: list[Finding]) -> None:
     """Print each finding with its evidence, its fix and what the fix would gain."""
     for finding in findings:
         say(document.finding_title(finding), "bold yellow")
-        say(f"  {finding.evidence}")
+        say(_indented(finding.evidence))
         say(f"  Fix: {finding.fix}", "cyan")
-        say(f"  {document.finding_outlook(finding)}", "dim")
+        say(_indented(document.finding_outlook(finding)), "dim")
+
+
+def _indented(text: str) -> str:
+    """In a terminal it breaks between words. A fix doesn't get this, since it may hold a command to copy."""
+    width = console().width if console().is_terminal else sys.maxsize
+    lines = textwrap.wrap(text, max(1, width - 2), break_long_words=False, break_on_hyphens=False)
+    return textwrap.indent("\n".join(lines), "  ")
 
 
 def print_summary(run: RunRecord, findings: list[Finding]) -> None:

@@ -12,6 +12,7 @@ import torch
 from torch.utils.data import IterableDataset
 
 from trainer.checkpoint.evaluated_run import ScoresNewData
+from trainer.config.catalog import is_built_in
 from trainer.config.compose import as_dict
 from trainer.config.schema import Config
 from trainer.data.order import derive_seed
@@ -116,6 +117,8 @@ def _check_recipe(recipe: Recipe) -> None:
     name = type(recipe).__name__
     if not has_hook(recipe, "predict", "model", "batch"):
         cure = " Give its present `predict` another name." if overrides(recipe, "predict") else ""
+        if is_built_in(type(recipe)):
+            raise UserError(f"The recipe {name} has no predictions. Use `export`, and run the model yourself.")
         raise UserError(
             f"The recipe {name} needs a method `def predict(self, model, batch)` that returns "
             f"{{name: one value a sample}}.{cure}"
