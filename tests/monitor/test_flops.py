@@ -54,6 +54,7 @@ def test_recomputation_is_timed_apart_and_adds_no_flops():
         def forward(self, batch):
             return checkpoint(super().forward, batch, use_reentrant=False)
 
+    torch.compiler.reset()  # A process that has compiled counts no FLOPs.
     records = []
     for kind in (nn.Sequential, Recomputing):
         model = kind(nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 8), nn.Tanh())
@@ -103,8 +104,9 @@ def test_heads_that_share_keys_count_as_much_as_those_that_dont():
     counts = []
     for heads in (4, 2):
         query = torch.randn(2, 4, 32, 16, requires_grad=True)
+        keys_and_values = torch.randn(2, 2, heads, 32, 16, requires_grad=True)
         with FlopCounter() as counter:
-            scaled_dot_product_attention(query, *torch.randn(2, 2, heads, 32, 16), enable_gqa=True).sum().backward()
+            scaled_dot_product_attention(query, *keys_and_values, enable_gqa=True).sum().backward()
         counts.append(counter.flops.total())
     assert counts[1] == pytest.approx(counts[0], rel=0.2)  # An older torch has other kernels for them.
     assert not counter.missed_some
