@@ -37,7 +37,7 @@ def summary_figures(run: RunRecord) -> dict[str, float]:
     """The shares and the speed over the whole run. A speed that wasn't measured is 0."""
     figures = {f"summary/{group}_share": mean_share(run, *phases) for group, phases in GROUPS.items()}
     figures["summary/samples_per_second"] = run.samples_per_second or 0.0
-    figures["summary/steps_per_second"] = step_rate([rank.tally for rank in run.ranks]) or 0.0
+    figures["summary/steps_per_second"] = step_rate(run.timed) or 0.0
     return figures
 
 

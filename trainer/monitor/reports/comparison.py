@@ -29,7 +29,7 @@ def comparison_table(runs_by_name: dict[str, RunRecord]) -> Table:
 def _common_rates(runs: list[RunRecord]) -> tuple[str, list[float]]:
     """A unit that all the runs have, and each one's speed in it."""
     if any(run.samples_per_second == 0 for run in runs):  # It counted no samples.
-        return "steps/s", [step_rate([rank.tally for rank in run.ranks]) or 0.0 for run in runs]
+        return "steps/s", [step_rate(run.timed) or 0.0 for run in runs]
     return "samples/s", [run.samples_per_second or 0.0 for run in runs]
 
 

@@ -63,7 +63,7 @@ def headline(run: RunRecord) -> str:
         return f"{state} at step {run.step}, too soon to be timed" if is_watched else f"{state} before its first step"
     rank0 = run.ranks[0]
     warmup = f"after {duration_text(rank0.warmup.wall)} of warm-up" if rank0.measured.steps else "all in warm-up"
-    items = items_text(run.facts, [rank.tally for rank in run.ranks])
+    items = items_text(run.facts, run.timed)
     return f"{state} at step {run.step:,}: {rate_text(rate)} {unit}{items} {warmup}"
 
 
