@@ -77,13 +77,14 @@ def compose(loader: Loader, overrides: Sequence[str], from_checkpoint: bool = Fa
         raise IsSweep("The config sets hydra.mode=MULTIRUN, and this takes one run. Add hydra.mode=RUN.")
     recipe = loader.recipe_class(outline)
     options = catalog.recipe_options(recipe)
+    use = config_use(recipe)
     is_hydra_job = uses_hydra(outline, recipe)
     merged = loader.merge(outline)
     values = _resolve(merged, layers, is_hydra_job)
     check_groups(values, layers)
     config = from_dict(values)
     if not from_checkpoint:
-        check_own_keys(config.own_keys, layers, config_use(recipe), options)
+        check_own_keys(config.own_keys, layers, use, options)
         layers.point_out_order()
 
     removed = {override.key for override in outline.overrides if override.prefix == "~"}
@@ -100,7 +101,7 @@ def compose(loader: Loader, overrides: Sequence[str], from_checkpoint: bool = Fa
 
     config = dataclasses.replace(config, recipe=_recipe_values(config, outline, options, from_checkpoint))
     if not from_checkpoint:
-        point_out_misspelt_options(config.recipe, config_use(recipe), options)
+        point_out_misspelt_options(config.recipe, use, options)
     # A checkpoint's config is complete: nothing may be implied that its run wasn't trained with.
     if hasattr(recipe, "_implied_options") and not from_checkpoint:
         config = dataclasses.replace(config, recipe=config.recipe | recipe._implied_options(config, chosen))

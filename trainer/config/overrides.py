@@ -78,6 +78,11 @@ def split_override(argument: str) -> tuple[str, str]:
     return override.key, override.text or ""
 
 
+def keys_of(arguments: Collection[str]) -> frozenset[str]:
+    """The keys that those overrides name, without their prefixes."""
+    return frozenset(Override.read(argument).key for argument in arguments)
+
+
 def for_hydra(
     override: Override, known_keys: Collection[str], groups: Collection[str], text_keys: Collection[str]
 ) -> Override:

@@ -17,7 +17,7 @@ from trainer.checkpoint.recipe_state import restore_recipe_state
 from trainer.checkpoint.resume import changed_metadata
 from trainer.checkpoint.state import load_weights
 from trainer.config import compose
-from trainer.config.overrides import split_override
+from trainer.config.overrides import keys_of
 from trainer.data.batches import Batch, divide
 from trainer.data.order import seed_validation
 from trainer.data.plain_objects import PlainObjects
@@ -36,7 +36,7 @@ def main(arguments: Sequence[str]) -> int:
     refuse_url_to_read(options.source)
     path = find_checkpoint(Path(options.source))
     checkpoint = load_checkpoint(path)
-    overridden_keys = frozenset(split_override(override)[0].lstrip("+") for override in options.overrides)
+    overridden_keys = keys_of(options.overrides)
     saved = portable_config(checkpoint, overridden_keys)
     config, recipe = compose.load(options.overrides, saved)
     if config.strategy == "fsdp":

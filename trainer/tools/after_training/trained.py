@@ -17,7 +17,7 @@ from trainer.checkpoint.recipe_state import restore_recipe_state
 from trainer.checkpoint.resume import changed_metadata
 from trainer.checkpoint.state import load_weights
 from trainer.config import compose
-from trainer.config.overrides import split_override
+from trainer.config.overrides import keys_of
 from trainer.config.schema import Config
 from trainer.data.order import seed_cpu_generators
 from trainer.data.sources import Collator
@@ -43,7 +43,7 @@ class Source:
 
     @property
     def overridden_keys(self) -> frozenset[str]:
-        return frozenset(split_override(override)[0].lstrip("+") for override in self.overrides)
+        return keys_of(self.overrides)
 
     def __str__(self) -> str:
         return f"{self.path}, step {self.checkpoint['step']:,}"
