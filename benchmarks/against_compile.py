@@ -18,6 +18,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import torch
+from torch._inductor.runtime.cache_dir_utils import cache_dir
 
 from benchmarks import resnet50_peers as peers
 from benchmarks.harness import hardware, print_markdown, with_spread
@@ -62,6 +63,7 @@ class Job(NamedTuple):
 
 
 def compile_all(jobs: list[Job], overrides: list[str]) -> None:
+    overrides = ["speed.compile=true", "speed.cuda_graph=false", *overrides]  # A busy host would mislead `auto`.
     context = multiprocessing.get_context("spawn")
     with ProcessPoolExecutor(COMPILES_AT_ONCE, context, max_tasks_per_child=1) as pool:
         runs = []
@@ -71,6 +73,9 @@ def compile_all(jobs: list[Job], overrides: list[str]) -> None:
         for run in runs:
             if run.exception():
                 print(run.exception(), file=sys.stderr)
+    # Inductor timed its kernels' variants on a shared GPU. Without these files it chooses again.
+    for choice in Path(cache_dir()).rglob("*.best_config"):
+        choice.unlink()
 
 
 def time_all(jobs: list[Job], repeats: int, seconds: float, overrides: list[str]) -> None:
