@@ -59,6 +59,7 @@ def main() -> None:
         for _ in range(args.repeats):
             for checkout in checkouts:
                 seconds[checkout].append(seconds_to_train(checkout, [*job, *args.set], args.steps, args.batch_size))
+                print(f"{checkout}: {seconds[checkout][-1]:.1f} s", flush=True)
     print(f"{hardware()}\n")
     rows = [[checkout, with_spread(times, 1)] for checkout, times in seconds.items()]
     print_markdown(["checkout", f"seconds to step {args.steps:,}"], rows)
