@@ -9,9 +9,11 @@ import torch
 from PIL import Image
 
 from tests.running import command
+from trainer import UserError
 from trainer.hardware.cpu import Cpu
 from trainer.hardware.gpu import Gpu
 from trainer.tools.doctor import gpu_probes
+from trainer.tools.doctor.data_probe import read_data
 from trainer.tools.doctor.gpu_checks import check_cards, check_link, check_peers
 from trainer.tools.doctor.host_checks import check_data, check_host
 from trainer.tools.doctor.links import reading_of, retrying_without_p2p
@@ -124,6 +126,24 @@ def test_a_copy_that_delivers_nothing_is_noticed(device, monkeypatch):
     assert gpu_probes.copy_between(device, device, 4096)[0]
     monkeypatch.setattr(torch.Tensor, "copy_", lambda target, source, non_blocking: target)
     assert not gpu_probes.copy_between(device, device, 4096)[0]
+
+
+@pytest.mark.parametrize(("path", "files"), [("shards", 3), ("shards/*.tar", 3), ("shards/{08..09}.tar", 2)])
+def test_data_is_found_as_training_finds_it(path, files):
+    Path("shards").mkdir()
+    for name in ("08", "09", "10"):
+        Path(f"shards/{name}.tar").write_bytes(bytes(1000))
+    reading = read_data(path)
+    assert (reading.files, reading.read_bytes) == (files, 1000 * files)
+    with pytest.raises(UserError, match=r"no files that end in \.parquet"):
+        read_data("shards/*.parquet")
+
+
+@pytest.mark.slow
+def test_a_url_isnt_taken_for_a_missing_folder():
+    found = json.loads(command(["doctor", "recipe=resnet18", "data.path=memory://shards", "--json"]).output)
+    (reading,) = [check for check in found["checks"] if check["name"] == "reading"]
+    assert found["ok"] and reading["status"] == "warning" and "is a URL" in reading["text"]
 
 
 @pytest.mark.slow

@@ -11,6 +11,7 @@ from time import perf_counter
 from trainer.images.decode import BadImage, open_image, read_bytes, to_rgb
 from trainer.images.index import find_images
 from trainer.messages import UserError
+from trainer.shards.listing import find_files
 from trainer.tools.doctor.readings import DataReading
 
 MAX_SECONDS = 3.0
@@ -22,12 +23,14 @@ CHUNK_BYTES = 4 << 20
 def read_data(data_path: str) -> DataReading:
     """Read a sample of the files at `data_path` for a few seconds. Images are also decoded."""
     path = Path(data_path).expanduser()
-    if not path.exists():
-        raise UserError(f"{path} doesn't exist")
+    if not path.exists():  # It may be a glob or a numbered range.
+        files = find_files(path, ("", path.suffix))  # Any file counts. An error names the suffix.
+        return _read_other_files(path, [Path(file.name) for file in files])
     try:
         images = find_images(path)
     except UserError:
-        return _read_other_files(path)
+        names = [path] if path.is_file() else filter(Path.is_file, path.rglob("*"))
+        return _read_other_files(path, names)
     indices = random.sample(range(len(images)), min(len(images), MAX_FILES))
     return _read_images(path, map(images.path, indices))
 
@@ -57,11 +60,8 @@ def _read_images(folder: Path, names: Iterable[str]) -> DataReading:
     return DataReading(str(folder), files, total_bytes, read_seconds, decoded_per_second, unreadable)
 
 
-def _read_other_files(path: Path) -> DataReading:
+def _read_other_files(path: Path, names: Iterable[Path]) -> DataReading:
     """These may be huge, so they are read in chunks, and only until a limit is reached."""
-    names: Iterable[Path] = [path]
-    if not path.is_file():
-        names = (name for name in path.rglob("*") if name.is_file())
     files = 0
     total_bytes = 0
     seconds = 0.0

@@ -9,6 +9,7 @@ from typing import TypeVar
 from trainer.failures import NO_P2P
 from trainer.hardware.cpu import Cpu, pool_cores, read_cpu
 from trainer.hardware.launch import Launch, node_name
+from trainer.shards.files import is_url
 from trainer.tools.doctor import data_probe, gpu_checks, gpu_probes, host_checks, host_probes, links
 from trainer.tools.doctor.check import Check, warn_if
 from trainer.tools.doctor.nodes import Nodes
@@ -84,7 +85,10 @@ def _check_machine(host: HostReading | Failure, data_path: str | None) -> Iterat
     if _working_gpus(host) > 1:
         peers = _probe(partial(gpu_probes.read_peers, host.gpus), seconds)
         yield from _judge("peer copies", peers, gpu_checks.check_peers, NO_P2P)
-    if data_path:
+    if data_path and is_url(data_path):
+        cure = "A run's report says how long it waits for data. For a short one, add trial.seconds=20."
+        yield Check("warning", "reading", "data.path is a URL, which doctor neither opens nor times", cure)
+    elif data_path:
         data = _probe(partial(data_probe.read_data, data_path), 2 * PROBE_SECONDS)
         cure = "Check data.path, and that its storage answers."
         yield from _judge("data", data, partial(host_checks.check_data, host=host), cure)
