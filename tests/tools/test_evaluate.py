@@ -12,6 +12,7 @@ from tests.running import command, train
 from trainer.recipes.table_encoding import Encoding
 from trainer.recipes.tabular import Mlp
 from trainer.recipes.volume3d import VolumeNet
+from trainer.tools.evaluate import portable_config
 
 pytestmark = pytest.mark.slow
 
@@ -64,6 +65,28 @@ def test_a_run_finds_its_relative_data_from_another_folder(monkeypatch):
     for overrides in ([], [f"data.path={table}"]):  # Taken for new data, its training rows would be scored too.
         output = command(["evaluate", "../run", *overrides, "--json"]).output
         assert json.loads(output.splitlines()[-1]) == pytest.approx(expected)
+
+
+def test_a_recipes_own_relative_paths_start_in_the_runs_folder_too(monkeypatch):
+    rng = np.random.default_rng(0)
+    np.save("volumes.npy", rng.random((20, 1, 4, 4, 4), np.float32))
+    np.save("sizes.npy", rng.random((20, 1), np.float32))
+    expected = train(f"{VOLUMES} data.path=volumes.npy recipe.targets=sizes.npy").checkpoint("best")["metrics"]
+    Path("elsewhere").mkdir()
+    monkeypatch.chdir("elsewhere")
+    np.save("sizes.npy", rng.random((20, 1), np.float32))  # It only has the same name.
+    output = command(["evaluate", "../run", "--json"]).output
+    assert json.loads(output.splitlines()[-1]) == pytest.approx(expected)
+
+
+def test_only_options_that_name_a_path_are_taken_for_one():
+    folder = Path("started").resolve()
+    for name in ("val.txt", "price"):
+        (folder / name).mkdir(parents=True)
+    recipe = {"val_path": "val.txt", "target": "price", "cache_dir": "gone", "by_file": True, "label_file": None}
+    config = {"data": {"path": None}, "speed": {"channels_last": "auto"}, "recipe": recipe}
+    portable = portable_config({"config": config, "working_folder": str(folder)}, overridden=())
+    assert portable["recipe"] == recipe | {"val_path": str(folder / "val.txt")}
 
 
 def test_another_table_may_lack_classes_but_not_add_any():

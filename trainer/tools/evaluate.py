@@ -3,6 +3,7 @@
 import glob
 import json
 import os
+import re
 from argparse import Namespace
 from collections.abc import Collection, Sequence, Sized
 from contextlib import ExitStack, closing
@@ -28,6 +29,8 @@ from trainer.step.moving_average import MovingAverage
 from trainer.tools.arguments import Parser
 from trainer.training.job import Job, prepare
 from trainer.training.validation import Validation
+
+PATH_OPTION = re.compile(r"(.*_)?(path|dir|folder|file)|targets")  # the recipe's options that name more data
 
 
 def main(arguments: Sequence[str]) -> int:
@@ -73,19 +76,22 @@ def portable_config(checkpoint: dict[str, Any], overridden: Collection[str]) -> 
     """The run's config without what ties it to its hardware and its working folder, which needn't be these."""
     config = {key: value for key, value in checkpoint["config"].items() if key not in ("strategy", "devices")}
     config["data"] = config["data"] | {"decode": "auto", "cache": False}
-    stored_path = config["data"]["path"]
-    path = _find_data(stored_path, checkpoint.get("working_folder"))
-    config["data"]["path"] = path
-    if path != stored_path and "data.path" not in overridden:
-        notice(f"The run was started in another folder, so its data.path={stored_path} is {path}.")
+    config["recipe"] = dict(config["recipe"])
+    options = [("recipe", name) for name in config["recipe"] if PATH_OPTION.fullmatch(name)]
+    for section, name in [("data", "path"), *options]:
+        stored_path = config[section][name]
+        path = config[section][name] = _find_data(stored_path, checkpoint.get("working_folder"))
+        if path != stored_path and f"{section}.{name}" not in overridden:
+            notice(f"The run was started in another folder, so its {section}.{name}={stored_path} is {path}.")
     # Only if the user chose it: a model's .view() can refuse that layout.
     config["speed"] = config["speed"] | {"channels_last": config["speed"]["channels_last"] is True}
     return config
 
 
-def _find_data(path: str | None, working_folder: str | None) -> str | None:
+def _find_data(path: Any, working_folder: str | None) -> Any:
     """A relative path starts where the run was started, unless that is unknown or the data has moved from there."""
-    if not path or not working_folder or Path(path).is_absolute() or Path(working_folder) == Path.cwd():
+    is_relative = isinstance(path, str) and path and not Path(path).is_absolute()
+    if not is_relative or not working_folder or Path(working_folder) == Path.cwd():
         return path
     from_there = Path(working_folder, path)
     return str(from_there) if os.path.exists(from_there) or glob.glob(str(from_there)) else path
