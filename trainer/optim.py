@@ -33,7 +33,7 @@ def build_optimizer(module: nn.Module, config: Config) -> torch.optim.Optimizer:
 
     fused = config.speed.fused_optimizer
     if fused == "auto":
-        fused = _can_fuse(module, parameters)
+        fused = suits_fused_kernels(module) and all(parameter.is_cuda for parameter in parameters)
     if optim.name == "sgd" and config.strategy == "fsdp":  # torch has no fused SGD for sharded weights.
         fused = False
     # fused=False would also turn off torch's next best kernels, which None leaves on.
@@ -52,12 +52,11 @@ def build_optimizer(module: nn.Module, config: Config) -> torch.optim.Optimizer:
     return sgd
 
 
-def _can_fuse(module: nn.Module, parameters: list[nn.Parameter]) -> bool:
-    """Fused kernels are for floating-point parameters on a GPU, with dense gradients."""
+def suits_fused_kernels(module: nn.Module) -> bool:
+    """They are for real parameters with dense gradients."""
     has_sparse_gradients = any(getattr(layer, "sparse", False) is True for layer in module.modules())
-    if has_sparse_gradients:
-        return False
-    return all(parameter.is_cuda and parameter.is_floating_point() for parameter in parameters)
+    trained = [parameter for parameter in module.parameters() if parameter.requires_grad]
+    return not has_sparse_gradients and all(parameter.is_floating_point() for parameter in trained)
 
 
 def _start_momentum(sgd: torch.optim.SGD, parameters: list[nn.Parameter]) -> None:

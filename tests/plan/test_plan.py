@@ -15,7 +15,7 @@ from trainer.data.order import Order
 from trainer.hardware.cpu import Cpu, read_cpu
 from trainer.hardware.gpu import Gpu
 from trainer.hardware.launch import Launch
-from trainer.optim import build_optimizer, lr_factor
+from trainer.optim import build_optimizer, lr_factor, suits_fused_kernels
 from trainer.plan.facts import Machine, Workload
 from trainer.plan.placement import place
 from trainer.plan.plan import make_plan
@@ -60,6 +60,19 @@ def test_precision_follows_the_card():
     assert [values(host(capability=c))["precision"] for c in ((7, 5), (8, 0))] == ["fp16", "bf16"]
     on_cpu = values(host(gpus=0))
     assert on_cpu["precision"] == "fp32" and not any(on_cpu[k] for k in ("compile", "channels_last", "cudnn_benchmark"))
+
+
+@pytest.mark.parametrize(
+    ("model", "is_fused"),
+    [
+        (torch.nn.Embedding(4, 2), True),
+        (torch.nn.Embedding(4, 2, sparse=True), False),
+        (torch.nn.Linear(2, 2, dtype=torch.complex64), False),
+    ],
+)
+def test_the_plan_claims_a_fused_optimizer_only_where_one_is_built(model, is_fused):
+    work = dataclasses.replace(IMAGES, suits_fused_optimizer=suits_fused_kernels(model))
+    assert values(host(), work)["fused_optimizer"] is is_fused
 
 
 def test_explicit_values_win():

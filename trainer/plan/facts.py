@@ -113,3 +113,4 @@ class Workload:
     our_folder: bool = True  # The images are a trainer.images.ImageFolder, which we decode and cache on a CPU too.
     hidden_engine: str | None = None  # why a JPEG engine that the card has can't be reached, with the cure
     sharded_images: bool = False  # The training or the validation images are in shards.
+    suits_fused_optimizer: bool = True  # No gradient is sparse or complex.

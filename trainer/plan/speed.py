@@ -51,7 +51,7 @@ def plan_speed(
     channels_last = _channels_last(speed, gpu, work, is_16_bit)
     if strategy == "fsdp" and channels_last.value:
         channels_last = Setting(False, "FSDP shards only weights in the default layout")
-    fused = choose(speed.fused_optimizer, gpu is not None, "one kernel for all weights" if gpu else "no GPU")
+    fused = _fused_optimizer(speed, gpu, work)
     if strategy == "fsdp" and config.optim.name == "sgd" and fused.value:
         fused = Setting(False, "torch has no fused SGD for sharded weights")
 
@@ -178,6 +178,14 @@ def _cudnn_benchmark(
     if work.mostly_pointwise and channels_last and is_16_bit:
         return choose(configured, False, "mostly 1x1 convolutions, where the search is long and gains nothing")
     return choose(configured, True, "convolutions; turns itself off if shapes keep changing")
+
+
+def _fused_optimizer(speed: SpeedConfig, gpu: Gpu | None, work: Workload) -> Setting[bool]:
+    if gpu is None:
+        return choose(speed.fused_optimizer, False, "no GPU")
+    if not work.suits_fused_optimizer:
+        return choose(speed.fused_optimizer, False, "some gradients are sparse or complex")
+    return choose(speed.fused_optimizer, True, "one kernel for all weights")
 
 
 def _fold_stem(speed: SpeedConfig, gpu: Gpu | None, work: Workload, precision: str) -> Setting[bool]:

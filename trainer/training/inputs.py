@@ -24,6 +24,7 @@ from trainer.images.bad_files import BadFiles
 from trainer.images.nvjpeg import hidden_engine
 from trainer.images.sources import probe_kernels, probe_nvjpeg
 from trainer.messages import UserError, notice
+from trainer.optim import suits_fused_kernels
 from trainer.plan.facts import Kind, Workload
 from trainer.plan.plan import Plan
 from trainer.recipe import Recipe
@@ -109,6 +110,7 @@ class Inputs:
             kept_on_cpu=self.kept_on_cpu,
             our_folder=self._train_images.ours is not None,
             sharded_images=self._train_images.is_sharded or self._val_images.is_sharded,
+            suits_fused_optimizer=suits_fused_kernels(model),
         )
 
     def training_feed(self, plan: Plan, progress: Progress) -> Feed:
