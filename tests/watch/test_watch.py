@@ -112,6 +112,21 @@ def test_the_command_is_found_in_a_folder_that_has_a_trainer_py():
 
 
 @slow
+@pytest.mark.parametrize(("update", "notes"), [("weight.data -= 0.1 * weight.grad", 1), ("optimizer.step()", 0)])
+def test_a_loop_that_updates_by_hand_is_told_so_before_its_end(update, notes):
+    Path("loop.py").write_text(f"""
+import torch
+
+weight = torch.ones(1, requires_grad=True)
+optimizer = torch.optim.SGD([weight])
+for x in torch.utils.data.DataLoader(torch.ones(700)):
+    (weight * x).sum().backward()
+    {update}
+""")
+    assert run(*PYTHON, *WATCH, "loop.py").output.count("no step of a torch.optim optimizer yet") == notes
+
+
+@slow
 def test_a_hydra_app_that_changes_its_folder_and_fails():
     Path("app.py").write_text("""
 import hydra, torch

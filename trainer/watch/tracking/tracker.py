@@ -19,6 +19,7 @@ import torch
 from torch.optim import Optimizer
 
 from trainer import torch_compat
+from trainer.messages import notice
 from trainer.monitor.measure.records import MEETINGS
 from trainer.monitor.measure.timeline import Timeline
 from trainer.monitor.monitor import Monitor
@@ -30,6 +31,7 @@ from trainer.watch.tracking.models import TrainedModels
 from trainer.watch.tracking.probes import Probes
 
 Function = Callable[..., Any]
+PATIENCE = 300  # backward passes without a step; few loops accumulate more
 _TRAINING_PHASES = ("data", "forward", "backward", "rest")
 _OWN_BLOCKS = ("checkpoint", *MEETINGS)  # What is called within one of these is part of it.
 
@@ -68,6 +70,7 @@ class Tracker:
         self._leader: Callable[[], Optimizer | None] = lambda: None
         self._stepped_since_leader: set[int] = set()  # the other optimizers' ids
         self._step_is_due = False
+        self._backwards_before_step = 0
 
         self._probes = Probes()
         self.forward_start = ForwardStart(self._timeline, self._models, self._probes.end)
@@ -233,7 +236,18 @@ class Tracker:
             self._end_step()
         else:
             self._timeline.mark("optimizer" if self._optimizer_depth else "rest")
+        if self.monitor is None and not self._optimizer_depth:
+            self._count_backward_before_step()
         self.forward_start.wait()
+
+    def _count_backward_before_step(self) -> None:
+        """So that nobody waits for hours, only to learn that nothing was measured."""
+        self._backwards_before_step += 1
+        if self._backwards_before_step == PATIENCE:
+            notice(
+                f"watch has seen {PATIENCE} backward passes, and no step of a torch.optim optimizer yet. "
+                "If the loop updates its weights by hand, nothing will be measured: use trainer.Monitor in it."
+            )
 
     def _time_exchange(self, tensors: Any) -> list[Any]:
         """Have the time from the last gradient to the end of backward marked as DDP's exchange."""
