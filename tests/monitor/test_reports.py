@@ -20,6 +20,7 @@ from trainer.monitor.loggers.tensorboard import TensorBoardLogger
 from trainer.monitor.measure.records import Window
 from trainer.monitor.reports import html, terminal
 from trainer.monitor.reports.chart import Line, line_chart
+from trainer.monitor.reports.curves import job_charts
 from trainer.monitor.reports.markdown import run_markdown
 from trainer.monitor.reports.ownership import set_aside_foreign_reports
 from trainer.monitor.reports.progress import ProgressDisplay
@@ -180,3 +181,19 @@ def test_a_line_is_printed_above_a_scripts_progress_bar(capsys):
         terminal.say("a finding")
     before, _, after = capsys.readouterr().out.partition("a finding")
     assert before.endswith("\r") and "bar" in after
+
+
+@pytest.mark.parametrize(
+    ("scores", "charted"),
+    [
+        ([0.5, 0.75], ["accuracy", "loss"]),
+        ([-2.0, -1.0], ["accuracy", "loss"]),
+        ([-1.5, -0.25], ["accuracy", "loss", "score"]),
+    ],
+)
+def test_the_score_has_a_chart_only_if_no_metric_shows_it(scores, charted):
+    record = run()
+    record.metrics = {"accuracy": 0.75, "loss": 1.0}
+    values = {"accuracy": [0.5, 0.75], "loss": [2.0, 1.0], "score": scores}
+    record.validations = {name: [[10, first], [20, second]] for name, (first, second) in values.items()}
+    assert [chart.title for chart in job_charts(record)] == [f"Validation {name}" for name in charted]

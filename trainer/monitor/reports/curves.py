@@ -41,8 +41,7 @@ def job_charts(run: RunRecord) -> list[Chart]:
             continue
         title = "Training speed" if name in _SPEEDS else f"Training {name}"
         charts.append(line_chart(title, [Line("", points)], "step", _SPEEDS.get(name, name)))
-    for name, results in run.validations.items():
-        points = _finite((step, value) for step, value in results)
+    for name, points in _validation_curves(run).items():
         if len(points) >= 2:
             line = Line("", points, markers=len(points) <= MAX_MARKERS)
             charts.append(line_chart(f"Validation {name}", [line], "step", name))
@@ -66,6 +65,15 @@ def rank_charts(run: RunRecord) -> list[Chart]:
             lines.append(Line(label if len(run.ranks) > 1 else "", scaled, colour))
         charts.append(line_chart(title, lines, "step", unit, least_top=100 if factor == 100 else 0))
     return charts
+
+
+def _validation_curves(run: RunRecord) -> dict[str, Points]:
+    """By name. The score, which isn't among `run.metrics`, is left out where it is just a metric, or minus one."""
+    curves = {name: _finite((step, value) for step, value in results) for name, results in run.validations.items()}
+    of_metrics = [points for name, points in curves.items() if name in run.metrics]
+    negated = [[(step, -value) for step, value in points] for points in of_metrics]
+    repeats = [*of_metrics, *negated]
+    return {name: points for name, points in curves.items() if name in run.metrics or points not in repeats}
 
 
 def _spread(curves: Iterable[Points]) -> dict[str, Points]:
