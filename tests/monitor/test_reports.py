@@ -197,3 +197,10 @@ def test_the_score_has_a_chart_only_if_no_metric_shows_it(scores, charted):
     values = {"accuracy": [0.5, 0.75], "loss": [2.0, 1.0], "score": scores}
     record.validations = {name: [[10, first], [20, second]] for name, (first, second) in values.items()}
     assert [chart.title for chart in job_charts(record)] == [f"Validation {name}" for name in charted]
+
+
+def test_a_run_with_an_infinite_score_can_be_reported():
+    record = run()
+    record.best = {"name": "psnr", "score": math.inf, "step": 8}
+    write_records(Path(), record)
+    assert "| score inf (psnr), at step 8 |" in run_markdown("run", read_records(Path()))

@@ -34,6 +34,8 @@ def read_records(folder: Path) -> RunRecord:
     with reading_json(path, FORMAT) as stored:
         # JSON has no NaN, so it was stored as null.
         stored["metrics"] = {name: math.nan if value is None else value for name, value in stored["metrics"].items()}
+        if stored.get("best") and stored["best"]["score"] is None:  # So was infinity, and a NaN is never the best.
+            stored["best"]["score"] = math.inf
         stored["ranks"] = [_rank(rank) for rank in stored["ranks"]]
         for setting in stored["facts"]["settings"].values():
             setting.setdefault("basis", _first_releases_basis(setting["reason"]).value)
