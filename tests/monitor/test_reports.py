@@ -21,6 +21,7 @@ from trainer.monitor.measure.records import Window
 from trainer.monitor.reports import html, terminal
 from trainer.monitor.reports.chart import Line, line_chart
 from trainer.monitor.reports.curves import job_charts
+from trainer.monitor.reports.document import detail_tables
 from trainer.monitor.reports.markdown import run_markdown
 from trainer.monitor.reports.ownership import set_aside_foreign_reports
 from trainer.monitor.reports.progress import ProgressDisplay
@@ -204,3 +205,13 @@ def test_a_run_with_an_infinite_score_can_be_reported():
     record.best = {"name": "psnr", "score": math.inf, "step": 8}
     write_records(Path(), record)
     assert "| score inf (psnr), at step 8 |" in run_markdown("run", read_records(Path()))
+
+
+@pytest.mark.parametrize(
+    ("count", "title"), [(3, "Unreadable files"), (60, "Unreadable files (50 of the 60 that summary.json lists)")]
+)
+def test_a_file_that_several_ranks_cant_read_is_listed_once(count, title):
+    problems = {f"{number}.jpg": "the file is empty" for number in range(count)}
+    record = run(rank(0, bad_files=problems), rank(1, bad_files=problems))
+    tables = {table.title: table for table in detail_tables(record)}
+    assert [path for path, _ in tables[title].rows] == list(problems)[:50]

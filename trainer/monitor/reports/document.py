@@ -175,11 +175,15 @@ def best_text(best: dict[str, Any]) -> str:
     return f"score {best['score']:.4g} ({best['name']}){step}"
 
 
+def bad_files(run: RunRecord) -> dict[str, str]:
+    """{path: reason} for the files that couldn't be read. Over the epochs, several ranks meet the same one."""
+    return {path: reason for rank in run.ranks for path, reason in rank.facts.bad_files.items()}
+
+
 def detail_tables(run: RunRecord) -> list[Table]:
     """The tables that end a written report. Those with nothing to show are left out."""
     metrics = [[name, f"{value:.5g}"] for name, value in run.metrics.items()]
     settings = [[name, spell(setting["value"]), setting["reason"]] for name, setting in run.facts.settings.items()]
-    bad_files = [[path, reason] for rank in run.ranks for path, reason in rank.facts.bad_files.items()]
     hardware = _rank_table("Hardware", [*HARDWARE, *DETAILS], rank_tallies(run))
 
     tables = [_phase_table(run)]
@@ -191,7 +195,7 @@ def detail_tables(run: RunRecord) -> list[Table]:
         Table("Last validation", ["", "value"], metrics),
         Table("In best.pt", [""], [[best_text(run.best)]] if run.best else []),
         Table("Settings", ["", "value", "reason"], settings, text_columns=3),
-        Table("Unreadable files", ["file", "reason"], bad_files[:MAX_BAD_FILE_ROWS], text_columns=2),
+        _bad_file_table(run),
         Table("Notices", [""], [[text] for text in run.notices]),
     ]
     return [table for table in tables if table.rows]
@@ -204,6 +208,14 @@ def _rank_table(title: str, columns: list[Column], ranks: RankTallies) -> Table:
     columns = measured_columns(columns, [tally for _, tally in named_tallies])
     rows = [[name, *(column.text(tally) for column in columns)] for name, tally in named_tallies]
     return Table(title, ["", *(column.title for column in columns)], rows)
+
+
+def _bad_file_table(run: RunRecord) -> Table:
+    rows = [[path, reason] for path, reason in bad_files(run).items()]
+    title = "Unreadable files"
+    if len(rows) > MAX_BAD_FILE_ROWS:
+        title += f" ({MAX_BAD_FILE_ROWS} of the {len(rows):,} that summary.json lists)"
+    return Table(title, ["file", "reason"], rows[:MAX_BAD_FILE_ROWS], text_columns=2)
 
 
 def _memory_table(run: RunRecord) -> Table:

@@ -7,6 +7,7 @@ from trainer.monitor.diagnose.finding import Finding
 from trainer.monitor.diagnose.rules import diagnose, verdict
 from trainer.monitor.measure.efficiency import joules_per_sample, mfu, tflops
 from trainer.monitor.measure.records import RankRecord, RunRecord, item_rate, step_rate
+from trainer.monitor.reports import document
 
 FORMAT = 1
 
@@ -14,7 +15,7 @@ FORMAT = 1
 def summarize(run: RunRecord) -> dict[str, Any]:
     """The content of summary.json. Users' scripts rely on its keys: add to them, and never rename one."""
     findings = diagnose(run)
-    bad_files = {path: reason for rank in run.ranks for path, reason in rank.facts.bad_files.items()}
+    bad_files = document.bad_files(run)
     items_per_second = item_rate(run.timed)
     return {
         "format": FORMAT,

@@ -96,7 +96,7 @@ def print_summary(run: RunRecord, findings: list[Finding]) -> None:
     memory = document.memory_text(run)
     if memory:
         say(f"Peak memory of a rank: {memory}")
-    bad_files = {path for rank in run.ranks for path in rank.facts.bad_files}
+    bad_files = document.bad_files(run)
     if bad_files:
         say(f"{len(bad_files)} unreadable file(s) were left out. summary.json lists them.")
     print_table(document.time_table(document.rank_tallies(run)))
