@@ -22,6 +22,7 @@ from trainer.monitor.reports import html, terminal
 from trainer.monitor.reports.chart import Line, line_chart
 from trainer.monitor.reports.curves import job_charts
 from trainer.monitor.reports.document import detail_tables
+from trainer.monitor.reports.gate import judge
 from trainer.monitor.reports.markdown import run_markdown
 from trainer.monitor.reports.ownership import set_aside_foreign_reports
 from trainer.monitor.reports.progress import ProgressDisplay
@@ -215,3 +216,19 @@ def test_a_file_that_several_ranks_cant_read_is_listed_once(count, title):
     record = run(rank(0, bad_files=problems), rank(1, bad_files=problems))
     tables = {table.title: table for table in detail_tables(record)}
     assert [path for path, _ in tables[title].rows] == list(problems)[:50]
+
+
+@pytest.mark.parametrize(
+    ("config", "settings", "difference"),
+    [
+        ({"optim.name": "adamw"}, {}, "optim.name was sgd and is adamw"),
+        ({"recipe.accumulate": 4}, {}, "recipe.accumulate was 2 and is 4"),
+        ({}, {"accumulate": 2}, "train.accumulate was 1 and is 2"),
+        ({}, {"activation_checkpointing": True}, "speed.activation_checkpointing was auto and is true"),
+    ],
+)
+def test_the_gate_names_each_setting_that_differs(config, settings, difference):
+    usual = {"optim.name": "sgd", "recipe.accumulate": 2}
+    record = run(config=usual | config)
+    record.facts.settings |= {name: {"value": value, "reason": ""} for name, value in settings.items()}
+    assert judge(record, run(config=usual), None).remarks == [f"Note: The settings differ: {difference}."]

@@ -152,21 +152,21 @@ def _settings(run: RunRecord) -> dict[str, object]:
     """The config, what its `auto`s became, and what is known of a user's own loop."""
     facts = run.facts
     settings: dict[str, object] = {"name": facts.name, "strategy": facts.strategy}
-    if facts.config:
-        settings |= {name: spell(setting["value"]) for name, setting in facts.settings.items()}
-    else:
+    if not facts.config:
         tally = run.ranks[0].measured
         settings["workers"] = run.ranks[0].facts.workers
         settings["samples a step"] = round(tally.samples / tally.steps)
     for key, value in facts.config.items():
-        is_resolved_above = key.rpartition(".")[2] in settings
-        if not is_resolved_above and not key.startswith("run."):
-            settings[key] = spell(value)
+        if key in ("recipe.name", "strategy") or key.startswith("run."):
+            continue
+        # A setting goes by the last part of its key. A recipe's own option may have the same name.
+        setting = None if key.startswith("recipe.") else facts.settings.get(key.rpartition(".")[2])
+        settings[key] = spell(setting["value"] if setting else value)
     return settings
 
 
 def _differences(pairs: dict[str, tuple[object, object]]) -> str:
-    """Such as "workers was 8 and is 0; compile was true and is false"."""
+    """Such as "data.workers was 8 and is 0; speed.compile was true and is false"."""
     changes = [f"{name} was {old} and is {new}" for name, (old, new) in pairs.items() if old != new]
     unlisted = len(changes) - MAX_LISTED_DIFFERENCES
     return "; ".join(changes[:MAX_LISTED_DIFFERENCES]) + (f"; and {unlisted} more" if unlisted > 0 else "")
