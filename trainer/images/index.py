@@ -33,8 +33,7 @@ def find_images(path: str | os.PathLike[str]) -> ImageFiles:
     """Every image in a flat or nested folder, or the one that `path` names, all with label 0."""
     file = Path(path).expanduser().absolute()
     if file.suffix.lower() in EXTENSIONS and file.is_file():
-        name = os.fsencode(file.name)
-        return ImageFiles(os.fsencode(file.parent), name, spans_of(np.array([len(name)])), np.zeros(1, np.int64), ())
+        return ImageFiles.of(os.fsencode(file.parent), [os.fsencode(file.name)], np.zeros(1, np.int64))
     root = _existing_folder(path)
     files = once_per_node(f"images {root}", lambda: _scan(root, {"": 0}, ()))
     if not len(files):
