@@ -21,6 +21,7 @@ from trainer.tools.doctor.readings import CardReading, DataReading, HostReading,
 from trainer.tools.trials.children import Failure, call_in_children
 
 H200 = Gpu("NVIDIA H200", (9, 0), 141 << 30, numa_node=0)
+B300 = Gpu("NVIDIA B300", (10, 3), 288 << 30, numa_node=0)
 CPU = Cpu(tuple(range(32)), numa={0: tuple(range(32)), 1: tuple(range(32, 64))})
 HOST = HostReading(CPU, 64 << 30, [("openblas", 32)], "2.11", "12.8", ["sm_80", "sm_90a"], "580", (H200, H200))
 CARD = CardReading(0, H200.name, None, 700.0, 4200.0, 52.0, (5, 16), 16, False, 0)
@@ -67,6 +68,8 @@ def test_a_healthy_machine_is_all_ok():
         (host(stolen=0.3), "warning", "steal time", "took 30%"),
         (card(name="Tesla T4", tflops=9.0, memory_gbs=240.0), "warning", "GPU 0 matmul", "14% of its peak"),
         (host(architectures=["sm_80", "sm_100"]), "failure", "architecture", "is for sm_80, sm_100"),
+        (host(gpus=(B300,), architectures=["sm_100a"]), "failure", "architecture", "is for sm_100a"),
+        (host(gpus=(B300,), architectures=["compute_90a"]), "failure", "architecture", "is for compute_90a"),
         (host(architectures=["sm_80", "compute_80"]), "warning", "architecture", "has to compile"),
         (host(gpus=(H200, replace(H200, name="NVIDIA A40", capability=(8, 6)))), "warning", "cards", "slowest"),
         (host(gpus=(H200,) * 16), "warning", "cores", "2 for each GPU"),

@@ -1,10 +1,10 @@
 """Judges the host, its software and the user's data. Nothing here measures."""
 
-import re
 from collections.abc import Iterator
 
 from trainer.hardware.cpu import SMALLEST_SHM, Cpu
 from trainer.hardware.gpu import Gpu, is_slice
+from trainer.hardware.torch_builds import missing_kernels
 from trainer.monitor.diagnose.finding import NOTABLE
 from trainer.monitor.diagnose.host import DEDICATED_CORES
 from trainer.tools.doctor.check import Check, warn_if
@@ -15,8 +15,6 @@ SLOW_FILE_SECONDS = 0.01
 SLOW_BYTES_PER_SECOND = 50e6
 MIN_IMAGES_PER_GPU = 1000  # a second; ResNet-50 on an A100 takes more than twice that
 NEW_BUILD = "Install a CUDA build of torch that suits the card and the driver (pytorch.org/get-started)."
-# sm_90 stands for machine code, and compute_90 for PTX, which the driver can compile for later cards.
-ARCHITECTURE = re.compile(r"(?P<kind>sm|compute)_(?P<major>\d+)(?P<minor>\d)\D?")
 
 
 def check_host(host: HostReading) -> Iterator[Check]:
@@ -94,23 +92,13 @@ def _check_gpu_support(host: HostReading) -> Iterator[Check]:
 
 
 def _check_architecture(gpu: Gpu, architectures: list[str], cure: str) -> Check:
-    """Machine code runs on cards of its major version, and PTX on any card. Neither runs on an older one."""
+    """compute_90 stands for PTX, which the driver has to compile, and sm_90 for machine code."""
     major, minor = gpu.capability
-    has_machine_code = False
-    has_ptx = False
-    for name in architectures:
-        match = ARCHITECTURE.fullmatch(name)
-        if not match or (int(match["major"]), int(match["minor"])) > gpu.capability:
-            continue
-        if match["kind"] == "compute":
-            has_ptx = True
-        elif int(match["major"]) == major:
-            has_machine_code = True
-
+    usable = [name for name in architectures if not missing_kernels("", [gpu.capability], [name])]
     text = f"{gpu.name} has compute capability {major}.{minor}"
-    if has_machine_code:
+    if any(not name.startswith("compute_") for name in usable):
         return Check("ok", "architecture", f"{text}, which this build has kernels for")
-    if has_ptx:
+    if usable:
         return Check("warning", "architecture", f"{text}, so the driver has to compile this build's kernels", NEW_BUILD)
     return Check("failure", "architecture", f"{text}, and this build is for {', '.join(architectures)}", cure)
 
