@@ -45,6 +45,8 @@ class Link:
 
 def nvlink(gpu: str) -> Link | None:
     """NVLink or NVSwitch between cards of that name, or None if they aren't known to have it."""
+    if re.search(r"\b(PCIe|NVL)\b", gpu, re.IGNORECASE):  # At most, a bridge joins a few of these.
+        return None
     for pattern, gigabytes in _NVLINK_GBS.items():
         if re.search(rf"\b({pattern})\b", gpu):
             return Link("NVLink", 8 * gigabytes * NVLINK_SHARE, 4, Source.TYPICAL.value)
