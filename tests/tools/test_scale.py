@@ -15,12 +15,16 @@ from tests.starting import Forked, wait_for
 from trainer import UserError
 from trainer.config.compose import load
 from trainer.monitor.reports.stored import read_records, write_records
+from trainer.tools.scale.command import _curve_of
 from trainer.tools.scale.curve import make_curve
+from trainer.tools.scale.rehearsal import Rehearsals
 from trainer.tools.scale.report import curve_html, read_curve, write_curve
 from trainer.tools.scale.setups import plan_setups
+from trainer.tools.scale.survey import Survey
 from trainer.tools.scale.tables import remarks
 from trainer.tools.scale.what_if import check_prediction
 from trainer.tools.trials.children import is_alive
+from trainer.tools.trials.runner import TrialRunner
 
 QUICK = ["recipe=unruly", "train.batch_size=20", "trial.seconds=0.3", "scale.repeats=1", "scale.extra_rounds=0"]
 
@@ -91,6 +95,27 @@ def test_the_advice_puts_a_slow_loader_before_more_devices():
 def test_the_advice_pins_a_batch_that_a_file_would_let_grow():
     curve = make_curve([job(2560), job(4864, 2)], arguments=["--config=mine.yaml"], batch_grows=True)
     assert curve.recommendation.command.endswith("mine.yaml train.batch_size=256 train.batch_per_device=null")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("file_has", "rates", "advice"),
+    [
+        ("fsdp", [2560, 4864, 4096], "--nproc-per-node=2 -m trainer --config=mine.yaml recipe=toy strategy=ddp"),
+        ("fsdp", [2560, 2560, 2560], "-m trainer --config=mine.yaml recipe=toy strategy=single"),
+        ("single", [2560, 4864], "--nproc-per-node=2 -m trainer --config=mine.yaml recipe=toy strategy=ddp"),
+        ("auto", [2560, 4864], "--nproc-per-node=2 -m trainer --config=mine.yaml recipe=toy"),
+    ],
+)
+def test_the_advice_overrides_the_strategy_of_a_file(file_has, rates, advice):
+    config = load(["recipe=toy", f"strategy={file_has}"])[0]
+    setups = plan_setups(config, gpus=0)
+    for setup, rate in zip(setups, rates, strict=True):
+        setup.runs.append(job(rate, setup.devices, strategy=setup.strategy))
+    runner = TrialRunner(config, 0, ["--config=mine.yaml", "recipe=toy"], Path("run"), 60)
+    survey = Survey(config.scale, runner, setups, gpus=0)
+    curve = _curve_of(survey, Rehearsals(config, runner), setups, config, runner.arguments)
+    assert curve.recommendation.command == f"torchrun {advice}"
 
 
 def test_a_what_if_run_can_contradict_the_time_breakdown():

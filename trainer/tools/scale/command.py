@@ -78,6 +78,8 @@ def _curve_of(
     user_link = None
     if config.scale.link_gbps:
         user_link = Link("the link that you gave", config.scale.link_gbps, ASSUMED_LATENCY_US)
+    if config.strategy != "auto":  # A config file may have set it, and then the advice has to override it.
+        arguments = [*arguments, f"strategy={config.strategy}"]
     curve = make_curve(
         runs=[run for setup in setups for run in setup.runs],
         default_batch=fixed_batches(config)[0],

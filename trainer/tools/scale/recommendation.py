@@ -122,13 +122,14 @@ def _main_cause(point: Point) -> str:
 
 def _command(point: Point, first: Point, arguments: list[str], batch_grows: bool) -> str:
     """The user's command, changed to run as `point` did."""
+    had_strategy = without(arguments, "strategy=") != arguments  # Dropping it may leave a config file's in force.
     arguments = without(arguments, "strategy=", "devices=", "trial.")
     if point.world_size > first.world_size and (point.batch != "global" or batch_grows):
         set_global_batch, unset_batch_per_device = batch_overrides("global", point.batch_size)
         arguments = [*without(arguments, "train.batch_"), set_global_batch]
         if batch_grows:  # A --config file may set it, so dropping the argument isn't enough.
             arguments.append(unset_batch_per_device)
-    if point.strategy in ("dp", "fsdp"):
+    if had_strategy or point.strategy in ("dp", "fsdp"):
         arguments += placement_overrides(point.strategy, point.world_size)
     processes_per_node = point.world_size // point.nodes if point.strategy in ("ddp", "fsdp") else 1
     return command_line(arguments, processes_per_node, point.nodes)
