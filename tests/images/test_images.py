@@ -116,10 +116,13 @@ def test_our_folder_normalizes_once_and_only_what_isnt_float_yet(given, white):
     assert image.shape == (3, 8, 8) and image[0].max() == pytest.approx(white)
 
 
-def test_a_mean_that_wouldnt_be_applied_is_refused():
+@pytest.mark.parametrize("to_floats", [torchvision.transforms.ToTensor(), functional.to_tensor])
+def test_a_mean_that_wouldnt_be_applied_is_refused(to_floats):
     class_tree("photos")
     with pytest.raises(UserError, match="to a Normalize"):
-        ImageFolder(find_images("photos"), [torchvision.transforms.ToTensor()], mean=(0.5,) * 3)[0]
+        ImageFolder(find_images("photos"), [to_floats], mean=(0.5,) * 3)[0]
+    unchanged, _ = ImageFolder(find_images("photos"), [to_floats], mean=(0, 0, 0), std=(1, 1, 1))[0]
+    assert torch.equal(unchanged, ImageFolder(find_images("photos"), [to_floats])[0][0])
 
 
 @pytest.mark.slow

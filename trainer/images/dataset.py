@@ -61,13 +61,7 @@ class ImageFolder(MayBeSharded, Dataset[tuple[torch.Tensor, int]]):
     def preparation(self) -> Preparation:
         """What `crop`, `mean` and `std` do to a decoded image. Raises UserError if the last two would be ignored."""
         gain, bias = self.normalization(torch.device("cpu"))
-        preparation = read_preparation(self.crop, gain, bias)
-        if preparation.normalize is None and not self._has_default_normalization():
-            raise UserError(
-                "ImageFolder's mean and std don't apply after transforms that make floats, such as ToTensor. "
-                "Leave that transform out, or give the mean and std to a Normalize after it."
-            )
-        return preparation
+        return read_preparation(self.crop, gain, bias, must_normalize=self._has_own_normalization())
 
     def normalization(self, device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
         """(gain, bias) that take a pixel in 0..255 to the model's input."""
@@ -87,8 +81,10 @@ class ImageFolder(MayBeSharded, Dataset[tuple[torch.Tensor, int]]):
                     return False
         return True
 
-    def _has_default_normalization(self) -> bool:
-        return np.array_equal([self.mean, self.std], [ImageFolder.mean, ImageFolder.std])
+    def _has_own_normalization(self) -> bool:
+        """Neither the default, nor one that changes nothing."""
+        others = ([ImageFolder.mean, ImageFolder.std], [(0, 0, 0), (1, 1, 1)])
+        return not any(np.array_equal([self.mean, self.std], other) for other in others)
 
 
 class ImageShards(ImageFolder):

@@ -14,8 +14,13 @@ from torchvision.transforms import v2
 
 from trainer.images.augment.pipeline import flatten
 from trainer.images.crops import Cropper, apply_crop
+from trainer.messages import UserError
 
 _MAKE_FLOATS = (v1.ToTensor, v2.ToTensor, v1.ConvertImageDtype, v2.ConvertImageDtype, v1.Normalize, v2.Normalize)
+_CANT_NORMALIZE = (
+    "ImageFolder's mean and std don't apply after transforms that make floats, such as ToTensor. "
+    "Leave that transform out, or give the mean and std to a Normalize after it."
+)
 
 
 @dataclass(frozen=True)
@@ -26,6 +31,7 @@ class Preparation:
     transforms: list[Any]  # torchvision's, `normalize` included
     normalize: v2.Compose | None  # for an image that the other transforms don't turn into floats
     only_crops: bool  # whether there is nothing but the cropper and `normalize`
+    must_normalize: bool = False  # The user chose the mean and std.
 
     def __call__(self, pixels: np.ndarray, rng: random.Random) -> torch.Tensor:
         """One image as [H, W, C]. If `only_crops` it stays uint8, so that a batch can be normalized on the device."""
@@ -41,17 +47,22 @@ class Preparation:
             is_float = isinstance(image, torch.Tensor) and image.is_floating_point()
             if not (is_float and transform is self.normalize):
                 image = transform(image)
+            elif self.must_normalize:
+                raise UserError(_CANT_NORMALIZE)
         return image.permute(1, 2, 0)
 
 
-def read_preparation(crop: Any, gain: torch.Tensor, bias: torch.Tensor) -> Preparation:
+def read_preparation(crop: Any, gain: torch.Tensor, bias: torch.Tensor, must_normalize: bool) -> Preparation:
     """Make sense of ImageFolder's `crop`, which is a crop, a transform or a list of them.
 
-    A normalization by `gain` and `bias` is added, unless the transforms make floats themselves.
+    A normalization by `gain` and `bias` is added, unless the transforms make floats themselves. That is a UserError
+    if it `must_normalize`.
     """
     transforms = list(flatten(crop))
     cropper = transforms.pop(0) if transforms and _is_cropper(transforms[0]) else None
     if any(map(_makes_floats, transforms)):
+        if must_normalize:
+            raise UserError(_CANT_NORMALIZE)
         return Preparation(cropper, transforms, None, only_crops=False)
 
     std = 1 / (255 * gain)
@@ -62,7 +73,7 @@ def read_preparation(crop: Any, gain: torch.Tensor, bias: torch.Tensor) -> Prepa
     before = list(takewhile(lambda transform: not _erases(transform), transforms))
     after = transforms[len(before) :]
     only_crops = cropper is not None and not transforms
-    return Preparation(cropper, [*before, normalize, *after], normalize, only_crops)
+    return Preparation(cropper, [*before, normalize, *after], normalize, only_crops, must_normalize)
 
 
 def _is_cropper(transform: Any) -> bool:
