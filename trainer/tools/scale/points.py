@@ -13,6 +13,14 @@ from trainer.tools.trials.disturbance import is_disturbed, without_disturbed
 COMPARED_SETTINGS = ("cuda_graph", "compile", "cache", "decode", "accumulate")
 # The counters of the seconds by which a rank kept others waiting, and the part of its time that they were spent in.
 _LATENESS = {"late_data": "data", "late_compute": "compute", "late_other": "other"}
+# The keys of a point's `lost`, in words that follow "lost to".
+LOST_TO = {
+    "data": "waiting for data",
+    "compute": "slower compute",
+    "communication": "communication between devices",
+    "waiting": "waiting for slower ranks",
+    "other": "work outside the step",
+}
 
 
 @dataclass(frozen=True)
@@ -39,6 +47,11 @@ class Point:
     @property
     def label(self) -> str:
         return point_label(self.strategy, self.world_size, self.nodes)
+
+    @property
+    def main_loss(self) -> str:
+        """The part of the time to which it loses the most."""
+        return max(self.lost, key=lambda part: self.lost[part])
 
     def ideal(self, devices: int) -> float:
         """The samples per second on `devices` if scaling from this point lost nothing."""

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from trainer.config.command_line import command_line, without
 from trainer.monitor.measure.records import RunRecord
-from trainer.tools.scale.points import Point
+from trainer.tools.scale.points import LOST_TO, Point
 from trainer.tools.scale.setups import batch_overrides, placement_overrides
 from trainer.tools.trials.doubt import Doubt, explain
 
@@ -13,16 +13,7 @@ WORTH_A_CHANGE = 1.03  # and another setup on as many
 GOOD_EFFICIENCY = 0.9
 POOR_EFFICIENCY = 0.6
 LONG_DATA_WAIT = 0.2  # as a share of the time
-_CAUSES = {
-    "data": "waiting for data",
-    "communication": "exchanging gradients",
-    "waiting": "waiting for slower ranks",
-    "compute": (
-        "slower compute (a smaller batch on each device, ranks that slow each other down, "
-        "or a CUDA graph or compile that it lacks)"
-    ),
-    "other": "work outside the step",
-}
+WHY_SLOWER = "a smaller batch on each device, ranks that slow each other down, or a CUDA graph or compile that it lacks"
 
 
 @dataclass(frozen=True)
@@ -92,8 +83,10 @@ def _explain(first: Point, best: Point, largest: Point) -> list[str]:
         sentences = [f"Use {devices}: {best.speedup:.2f} times the speed, at {best.efficiency:.0%} efficiency."]
 
     if has_several_sizes and largest.efficiency < GOOD_EFFICIENCY:
-        cause = _main_cause(largest)
-        loss = f"loses {largest.lost[cause]:.0%} of its ideal speed to {_CAUSES[cause]}"
+        cause = largest.main_loss
+        loss = f"loses {largest.lost[cause]:.0%} of its ideal speed to {LOST_TO[cause]}"
+        if cause == "compute":
+            loss += f" ({WHY_SLOWER})"
         if largest is best:
             sentences.append(f"{largest.label} {loss}.")
         else:
@@ -108,16 +101,11 @@ def _next_step(first: Point, best: Point, largest: Point, data_wait: float) -> s
     """What else the user could do, if anything. `data_wait` is the share of its time that the baseline waits."""
     if data_wait > LONG_DATA_WAIT:
         return f"But {first.label} already waits {data_wait:.0%} of the time for data: run `tune` first."
-    if largest is not best and largest.finding and _main_cause(largest) in ("data", "waiting"):
+    if largest is not best and largest.finding and largest.main_loss in ("data", "waiting"):
         return f"Fix what keeps {largest.label} waiting and measure again: more devices may then be worth it."
     if largest.efficiency < POOR_EFFICIENCY:
         return "For several experiments, launch/experiments.sh gets more done: it gives each its own device."
     return None
-
-
-def _main_cause(point: Point) -> str:
-    """The part of the time to which the point loses the most."""
-    return max(point.lost, key=lambda part: point.lost[part])
 
 
 def _command(point: Point, first: Point, arguments: list[str], batch_grows: bool) -> str:

@@ -4,19 +4,12 @@ from trainer.monitor.measure.records import GROUPS
 from trainer.monitor.reports.columns import duration_text, rate_text
 from trainer.monitor.reports.document import Table
 from trainer.tools.scale.curve import Curve
-from trainer.tools.scale.points import Point
+from trainer.tools.scale.points import LOST_TO, Point
 from trainer.tools.scale.what_if import TITLES
 from trainer.tools.trials.doubt import QUIETER_OR_LONGER
 
 BATCH_TITLES = {"global": "fixed global batch", "per_device": "fixed batch per device"}
 NOISY_RATIO = 1.2  # of a point's fastest repeat to its slowest
-_LOST_TO = {
-    "data": "waiting for data",
-    "compute": "slower compute",
-    "communication": "communication between devices",
-    "waiting": "waiting for slower ranks",
-    "other": "work outside the step",
-}
 
 
 def device_counts(curve: Curve) -> list[int]:
@@ -102,11 +95,11 @@ def _explain_losses(points: list[Point]) -> str:
     sentences = []
     worst = min(points, key=lambda point: point.efficiency, default=None)
     if worst and _percent(1 - worst.efficiency) > 0:
-        group = max(worst.lost, key=lambda group: worst.lost[group])
+        group = worst.main_loss
         sentences.append(
             f"{worst.label} reaches {worst.efficiency:.0%} efficiency. The table shows where the other "
             f"{_percent(1 - worst.efficiency)}% went: the largest part, {_percent(worst.lost[group])}%, "
-            f"to {_LOST_TO[group]}."
+            f"to {LOST_TO[group]}."
         )
     if any(_percent(share) < 0 for point in points for share in point.lost.values()):
         sentences.append("A negative figure is a gain: that part costs less per sample than in the first run.")
