@@ -89,6 +89,16 @@ def test_only_options_that_name_a_path_are_taken_for_one():
     assert portable["recipe"] == recipe | {"val_path": str(folder / "val.txt")}
 
 
+@pytest.mark.parametrize("path", ["part-08.tar", "part-*.tar", "part-{08..09}.tar"])
+def test_a_glob_or_a_range_starts_in_the_runs_folder_too(path):
+    folder = Path("started").resolve()
+    folder.mkdir()
+    (folder / "part-08.tar").touch()
+    config = {"data": {"path": path}, "speed": {"channels_last": "auto"}, "recipe": {}}
+    portable = portable_config({"config": config, "working_folder": str(folder)}, overridden=())
+    assert portable["data"]["path"] == str(folder / path)
+
+
 def test_another_table_may_lack_classes_but_not_add_any():
     Path("train.csv").write_text("x,y\n" + "0,1\n1,X\n2,None\n" * 20)
     Path("ones.csv").write_text("x,y\n0,1\n")

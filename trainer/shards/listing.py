@@ -35,7 +35,7 @@ def find_files(paths: Paths, suffixes: tuple[str, ...], storage_options: Mapping
     listed = [paths] if isinstance(paths, str | os.PathLike) else paths
     patterns: list[str | File] = []
     for path in listed:
-        patterns += [path] if isinstance(path, File) else _expand_ranges(os.fspath(path))
+        patterns += [path] if isinstance(path, File) else expand_ranges(os.fspath(path))
     find = partial(_find, suffixes=suffixes, options=dict(storage_options or {}))
     return [file for files in in_threads(find, patterns) for file in files]
 
@@ -74,7 +74,7 @@ def _below_shared_folder(names: list[str]) -> list[str]:
     return ["/".join(path[shared:]) for path in paths]
 
 
-def _expand_ranges(pattern: str) -> list[str]:
+def expand_ranges(pattern: str) -> list[str]:
     """The pattern a-{08..10}.tar stands for a-08.tar, a-09.tar and a-10.tar."""
     found = _RANGE.search(pattern)
     if found is None:
@@ -83,7 +83,7 @@ def _expand_ranges(pattern: str) -> list[str]:
     if int(first) > int(last):
         raise UserError(f"The range in {pattern} runs backwards. Write {{{last}..{first}}}.")
     numbers = (str(number).zfill(len(first)) for number in range(int(first), int(last) + 1))
-    endings = _expand_ranges(pattern[found.end() :])
+    endings = expand_ranges(pattern[found.end() :])
     return [pattern[: found.start()] + number + ending for number in numbers for ending in endings]
 
 

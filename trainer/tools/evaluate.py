@@ -25,6 +25,7 @@ from trainer.data.plain_objects import PlainObjects
 from trainer.hardware.launch import read_launch
 from trainer.messages import UserError, notice
 from trainer.paths import refuse_url_to_read
+from trainer.shards.listing import expand_ranges
 from trainer.step.moving_average import MovingAverage
 from trainer.tools.arguments import Parser
 from trainer.training.job import Job, prepare
@@ -94,7 +95,8 @@ def _find_data(path: Any, working_folder: str | None) -> Any:
     if not is_relative or not working_folder or Path(working_folder) == Path.cwd():
         return path
     from_there = Path(working_folder, path)
-    return str(from_there) if os.path.exists(from_there) or glob.glob(str(from_there)) else path
+    is_there = os.path.exists(from_there) or glob.glob(expand_ranges(path)[0], root_dir=working_folder)
+    return str(from_there) if is_there else path
 
 
 def _validate(job: Job, stored: StoredRun, seed: int, stack: ExitStack) -> dict[str, float]:
