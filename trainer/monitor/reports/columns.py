@@ -7,7 +7,6 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from trainer.monitor.measure.records import Tally
-from trainer.monitor.units import duration_text as duration_text  # The tools take it from here.
 
 ReadFigure = Callable[[Tally], float | None]  # None where the figure wasn't measured
 

@@ -1,8 +1,9 @@
 """A scaling curve's content as tables and sentences, for the terminal, Markdown and HTML."""
 
 from trainer.monitor.measure.records import GROUPS
-from trainer.monitor.reports.columns import duration_text, rate_text
+from trainer.monitor.reports.columns import rate_text
 from trainer.monitor.reports.document import Table
+from trainer.monitor.units import duration_text
 from trainer.tools.scale.curve import Curve
 from trainer.tools.scale.points import LOST_TO, Point
 from trainer.tools.scale.what_if import TITLES
