@@ -92,6 +92,8 @@ def test_a_healthy_machine_is_all_ok():
         (peer(direct=False), "warning", "peer copies", "through host memory"),
         (peer(gbs=100.0), "warning", "topology", "slow from GPU 1 to 0"),
         (link(problem="the sums are wrong"), "failure", "all-reduce", "It failed: the sums are wrong"),
+        (link(problem="RuntimeError: the sums are wrong"), "failure", "all-reduce", "NCCL_P2P_DISABLE=1"),
+        (link(problem="Connection refused"), "failure", "all-reduce", "NCCL_SOCKET_IFNAME"),
         (link(problem="no result", hung=True, without_p2p=True), "failure", "all-reduce", "without P2P too"),
         (link("a to b", gbps=0.94), "warning", "all-reduce", "NCCL_SOCKET_IFNAME"),
         (data(read_seconds=8.0), "warning", "reading", "local disk"),

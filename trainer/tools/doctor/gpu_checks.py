@@ -8,7 +8,7 @@ from trainer.failures import NO_P2P
 from trainer.hardware.datasheet import is_power_bound, peaks
 from trainer.messages import first_few
 from trainer.tools.doctor.check import Check, warn_if
-from trainer.tools.doctor.readings import CardReading, LinkReading, PeerReading
+from trainer.tools.doctor.readings import WRONG_SUMS, CardReading, LinkReading, PeerReading
 
 
 class Limits(NamedTuple):
@@ -67,6 +67,11 @@ def check_link(link: LinkReading, between_nodes: str | None = None) -> Check:
     if between_nodes:
         subject += f", {between_nodes}"
     variable = f"{link.backend.upper()}_SOCKET_IFNAME"
+    if link.problem and WRONG_SUMS in link.problem:  # The ranks did reach each other.
+        cure = "Don't train on these ranks until this passes. Have their memory and links tested."
+        if link.backend == "nccl":
+            cure += f" It may be P2P. {NO_P2P}"
+        return Check("failure", name, f"{subject}. {_how_it_failed(link)}: {link.problem}", cure)
     if link.problem:
         cure = f"Name the right network interface in {variable}, and let the ranks reach each other on every port."
         if link.backend == "nccl":

@@ -11,7 +11,7 @@ from time import perf_counter
 import torch
 import torch.distributed as dist
 
-from trainer.tools.doctor.readings import LinkReading
+from trainer.tools.doctor.readings import WRONG_SUMS, LinkReading
 from trainer.tools.trials.children import Failure, call_in_children
 
 WITHOUT_P2P = {"NCCL_P2P_DISABLE": "1"}
@@ -82,7 +82,7 @@ def _check_sums(rank: int, ranks: int, device: torch.device) -> None:
     dist.all_reduce(total)
     expected = pattern * (ranks * (ranks + 1) // 2)
     if not torch.equal(total, expected):
-        raise RuntimeError("the sums are wrong")
+        raise RuntimeError(WRONG_SUMS)
 
 
 def _bandwidth_and_latency(ranks: int, device: torch.device) -> tuple[float, float]:

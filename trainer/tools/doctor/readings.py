@@ -6,6 +6,8 @@ from trainer.hardware.cpu import Cpu
 from trainer.hardware.gpu import Gpu
 from trainer.hardware.problem import Problem
 
+WRONG_SUMS = "the sums are wrong"  # in a LinkReading's problem
+
 
 @dataclass(frozen=True)
 class HostReading:
