@@ -25,13 +25,13 @@ from benchmarks.harness import hardware, print_markdown, with_spread
 from benchmarks.photo_mix import kept_mix
 from benchmarks.resnet50 import with_trainer
 
-JOBS = ("resnet50:256", "resnet50:400", "vit_b_16:256", "resnext50_32x4d:256", "swin_t:256", "timm/resnet50d:256")
+JOBS = ("resnet50:256", "resnet50:400", "vit_b_16:256", "recipe=vit_b_16:256", "swin_t:256", "timm/resnet50d:256")
 COMPILES_AT_ONCE = 6
 STAGGER_SECONDS = 3  # The first steps are eager, and take the most memory.
 
 
 class Job(NamedTuple):
-    arch: str
+    arch: str  # The trainer takes SGD, as the plain step does. With "recipe=NAME" it takes all of that recipe.
     batch_size: int
     root: Path
 
@@ -39,14 +39,14 @@ class Job(NamedTuple):
         return with_trainer(self.root, seconds, *self._model(), f"train.batch_size={self.batch_size}", *overrides).rate
 
     def plain_rate(self, steps: int = 40) -> float:
-        rate = peers.ceiling(self.root / "train", self.arch, self.batch_size, steps).rate
+        rate = peers.ceiling(self.root / "train", self.arch.removeprefix("recipe="), self.batch_size, steps).rate
         torch.cuda.empty_cache()
         return rate
 
     def _model(self) -> list[str]:
         """A model of timm's is given as a folder with its config, so that the hub isn't needed."""
-        if self.arch == "vit_b_16":
-            return ["recipe=vit_b_16"]
+        if self.arch.startswith("recipe="):
+            return [self.arch]
         if not self.arch.startswith("timm/"):
             return [f"recipe.arch={self.arch}"]
         import timm
