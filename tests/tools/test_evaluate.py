@@ -12,7 +12,7 @@ from tests.running import command, train
 from trainer.recipes.table_encoding import Encoding
 from trainer.recipes.tabular import Mlp
 from trainer.recipes.volume3d import VolumeNet
-from trainer.tools.evaluate import portable_config
+from trainer.tools.portable_config import portable_config
 
 pytestmark = pytest.mark.slow
 

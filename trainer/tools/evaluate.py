@@ -1,11 +1,8 @@
 """`python -m trainer evaluate RUN_DIR|CHECKPOINT [key=value ...]`: scores saved weights, without training."""
 
-import glob
 import json
-import os
-import re
 from argparse import Namespace
-from collections.abc import Collection, Sequence, Sized
+from collections.abc import Sequence, Sized
 from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
@@ -25,13 +22,11 @@ from trainer.data.plain_objects import PlainObjects
 from trainer.hardware.launch import read_launch
 from trainer.messages import UserError, notice
 from trainer.paths import refuse_url_to_read
-from trainer.shards.listing import expand_ranges
 from trainer.step.moving_average import MovingAverage
 from trainer.tools.arguments import Parser
+from trainer.tools.portable_config import portable_config
 from trainer.training.job import Job, prepare
 from trainer.training.validation import Validation
-
-PATH_OPTION = re.compile(r"(.*_)?(path|dir|folder|file)|targets")  # the recipe's options that name more data
 
 
 def main(arguments: Sequence[str]) -> int:
@@ -71,32 +66,6 @@ def _parse(arguments: Sequence[str]) -> Namespace:
     parser.add_argument("overrides", nargs="*", metavar="key=value", help="changes to its config, such as data.path")
     parser.add_argument("--json", action="store_true", help="end with the metrics as one line of JSON")
     return parser.parse_intermixed_args(arguments)
-
-
-def portable_config(checkpoint: dict[str, Any], overridden: Collection[str]) -> dict[str, Any]:
-    """The run's config without what ties it to its hardware and its working folder, which needn't be these."""
-    config = {key: value for key, value in checkpoint["config"].items() if key not in ("strategy", "devices")}
-    config["data"] = config["data"] | {"decode": "auto", "cache": False}
-    config["recipe"] = dict(config["recipe"])
-    options = [("recipe", name) for name in config["recipe"] if PATH_OPTION.fullmatch(name)]
-    for section, name in [("data", "path"), *options]:
-        stored_path = config[section][name]
-        path = config[section][name] = _find_data(stored_path, checkpoint.get("working_folder"))
-        if path != stored_path and f"{section}.{name}" not in overridden:
-            notice(f"The run was started in another folder, so its {section}.{name}={stored_path} is {path}.")
-    # Only if the user chose it: a model's .view() can refuse that layout.
-    config["speed"] = config["speed"] | {"channels_last": config["speed"]["channels_last"] is True}
-    return config
-
-
-def _find_data(path: Any, working_folder: str | None) -> Any:
-    """A relative path starts where the run was started, unless that is unknown or the data has moved from there."""
-    is_relative = isinstance(path, str) and path and not Path(path).is_absolute()
-    if not is_relative or not working_folder or Path(working_folder) == Path.cwd():
-        return path
-    from_there = Path(working_folder, path)
-    is_there = os.path.exists(from_there) or glob.glob(expand_ranges(path)[0], root_dir=working_folder)
-    return str(from_there) if is_there else path
 
 
 def _validate(job: Job, stored: StoredRun, seed: int, stack: ExitStack) -> dict[str, float]:

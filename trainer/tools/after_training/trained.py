@@ -28,7 +28,7 @@ from trainer.paths import refuse_url_to_read
 from trainer.recipe import Recipe
 from trainer.recipe_hooks import overrides
 from trainer.step.model import is_float64
-from trainer.tools.evaluate import portable_config
+from trainer.tools.portable_config import portable_config
 from trainer.training.job import prepare_data
 
 
