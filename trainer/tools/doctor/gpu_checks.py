@@ -67,15 +67,15 @@ def check_link(link: LinkReading, between_nodes: str | None = None) -> Check:
     if between_nodes:
         subject += f", {between_nodes}"
     variable = f"{link.backend.upper()}_SOCKET_IFNAME"
-    if link.problem and WRONG_SUMS in link.problem:  # The ranks did reach each other.
-        cure = "Don't train on these ranks until this passes. Have their memory and links tested."
-        if link.backend == "nccl":
-            cure += f" It may be P2P. {NO_P2P}"
-        return Check("failure", name, f"{subject}. {_how_it_failed(link)}: {link.problem}", cure)
     if link.problem:
-        cure = f"Name the right network interface in {variable}, and let the ranks reach each other on every port."
+        if WRONG_SUMS in link.problem:  # The ranks did reach each other.
+            cure = "Don't train on these ranks until this passes. Have their memory and links tested."
+            for_nccl = f"It may be P2P. {NO_P2P}"
+        else:
+            cure = f"Name the right network interface in {variable}, and let the ranks reach each other on every port."
+            for_nccl = "NCCL_DEBUG=INFO shows where it stops."
         if link.backend == "nccl":
-            cure += " NCCL_DEBUG=INFO shows where it stops."
+            cure += f" {for_nccl}"
         return Check("failure", name, f"{subject}. {_how_it_failed(link)}: {link.problem}", cure)
 
     speed = f", {link.gbps:,.4g} Gbit/s, {link.latency_us:,.0f} us of latency per hop" if link.gbps else ""
