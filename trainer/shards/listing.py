@@ -5,7 +5,7 @@ import os
 import re
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
+from functools import cache, partial
 from itertools import takewhile
 from typing import Any, TypeVar
 
@@ -107,6 +107,7 @@ def _find(pattern: str | File, suffixes: tuple[str, ...], options: dict[str, Any
 
 def _find_local(pattern: str, suffixes: tuple[str, ...]) -> list[File]:
     """Not by fsspec, which doesn't follow links to folders."""
+    stat = cache(os.stat)  # On a network drive, each call is slow.
     if os.path.isfile(pattern):
         names = [pattern]
     else:
@@ -115,9 +116,9 @@ def _find_local(pattern: str, suffixes: tuple[str, ...]) -> list[File]:
             raise UserError(f"{pattern} doesn't exist. Give a file, a folder, a glob or a URL.")
         search = os.path.join(glob.escape(pattern), "**") if is_folder else pattern
         matches = [name for name in glob.glob(search, recursive=True) if not os.path.isdir(name)]
-        sizes = {name: os.path.getsize(name) if os.path.exists(name) else 0 for name in matches}
+        sizes = {name: stat(name).st_size if os.path.exists(name) else 0 for name in matches}
         names = _wanted(sizes, pattern, suffixes)
-    return [File(name, os.stat(name).st_size, str(os.stat(name).st_mtime_ns)) for name in names]
+    return [File(name, stat(name).st_size, str(stat(name).st_mtime_ns)) for name in names]
 
 
 def _find_remote(system: Any, path: str, url: str, suffixes: tuple[str, ...], options: dict[str, Any]) -> list[File]:
