@@ -87,6 +87,7 @@ def train(rank=None):
                 save(copy.deepcopy(net), "whole_model.pt")
     if dist.is_initialized() and not args.spawn:
         dist.destroy_process_group()
+        time.sleep(0.5)  # A rank can abort if Python exits right after a gloo collective.
 
 
 if __name__ == "__main__":
