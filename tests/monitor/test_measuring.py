@@ -1,4 +1,5 @@
 import json
+import re
 import sys
 import threading
 import types
@@ -8,6 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 
+import trainer
 from tests.running import Result, train
 from tests.starting import TORCHRUN, spawn, wait_for
 from trainer import Monitor
@@ -174,6 +176,18 @@ def test_a_profile_has_traces_and_plain_categories(ranks):
 def test_an_unknown_kernel_goes_by_its_own_name():
     assert category("void my_ns::fancy_scan<float, 4>(float*)") == "my_ns::fancy_scan"
     assert category("sm90_xmma_wgrad_implicit_gemm_bf16") == "convolution"
+
+
+def test_each_of_our_own_kernels_has_a_category():
+    sources = "".join(path.read_text() for path in Path(trainer.__file__).parent.rglob("*.py"))
+    kernels = re.findall(r"^@(?:\w*kernel|triton\.jit\(.*)\ndef (\w+)", sources, re.MULTILINE)
+    assert set(map(category, kernels)) == {
+        "image decoding and cropping",
+        "augmentation",
+        "normalization",
+        "pooling and resizing",
+        "elementwise",
+    }
 
 
 @pytest.mark.slow
