@@ -2,6 +2,7 @@
 
 import copy
 from collections import Counter
+from functools import partial
 
 import pytest
 import torch
@@ -229,6 +230,140 @@ def test_only_plain_self_attention_is_replaced(options, expected):
     check(Attends(**options), torch.randn(3, 5, 16), expected)
 
 
+class Joint(nn.Module):
+    """Linear layers and a LayerNorm, which `wiring` connects."""
+
+    def __init__(self, wiring, width=24, bias=True, **options):
+        super().__init__()
+        self.wiring = wiring
+        self.before = nn.Linear(width, width, bias)
+        self.norm = nn.LayerNorm(options.pop("shape", width), bias=bias, **options)
+        self.after = nn.ModuleList(nn.Linear(width, width, bias) for _ in range(4))
+        for parameter in self.norm.parameters():
+            nn.init.normal_(parameter)
+
+    def forward(self, x):
+        return self.wiring(self, x)
+
+
+def pre_norm(layers, x, users=1, between=lambda branch: branch):
+    total = x + between(layers.before(x))
+    normalized = layers.norm(total)
+    return total + sum(layer(normalized).sin() for layer in layers.after[:users])
+
+
+def post_norm(layers, x):
+    normalized = layers.norm(x + layers.before(x))
+    return normalized + layers.after[0](normalized)
+
+
+def changes_the_sum_first(layers, x):
+    total = x + layers.before(x)
+    total.mul_(x.detach())
+    return layers.after[0](layers.norm(total))
+
+
+def uses_the_branch_twice(layers, x):
+    branch = layers.before(x)
+    return layers.after[0](layers.norm(x + branch)) + branch
+
+
+def doubles_the_branch(layers, x):
+    branch = layers.before(x)
+    return layers.after[0](layers.norm(branch + branch))
+
+
+def norm_as_weight(layers, x):
+    normalized = layers.norm(x[0] + layers.before(x[0]))
+    return functional.linear(normalized, normalized)
+
+
+def normalizes_another(layers, x):
+    total = x + layers.before(x)
+    return layers.after[0](layers.norm(x)) + total
+
+
+def feeding(add):
+    return lambda layers, x: layers.after[0](layers.norm(add(x, layers.before(x))))
+
+
+JOINTS = {
+    "plain": (pre_norm, True),
+    "two users": (partial(pre_norm, users=2), True),
+    "three users": (partial(pre_norm, users=3), True),
+    "dropout of 0": (partial(pre_norm, between=partial(functional.dropout, p=0.0)), True),
+    "dropout that is off": (partial(pre_norm, between=partial(functional.dropout, training=False)), True),
+    "branch first, sum unused": (feeding(lambda x, branch: branch + x), True),
+    "frozen residual": (feeding(lambda x, branch: x.detach() + branch), True),
+    "strided residual": (feeding(lambda x, branch: x.mT.contiguous().mT + branch), True),
+    "four users": (partial(pre_norm, users=4), False),
+    "dropout": (partial(pre_norm, between=partial(functional.dropout, p=1.0)), False),
+    "post-norm": (post_norm, False),
+    "sum changed first": (changes_the_sum_first, False),
+    "branch used twice": (uses_the_branch_twice, False),
+    "branch doubled": (doubles_the_branch, False),
+    "norm as a weight": (norm_as_weight, False),
+    "norm of another tensor": (normalizes_another, False),
+    "broadcast residual": (feeding(lambda x, branch: x[:1] + branch), False),
+    "weighted branch": (feeding(lambda x, branch: torch.add(x, branch, alpha=2)), False),
+    "a number added": (feeding(lambda x, branch: branch + 1), False),
+}
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("name", JOINTS)
+def test_layer_norm_is_fused_only_where_the_result_stays(name, device):
+    wiring, is_fused = JOINTS[name]
+    check(Joint(wiring), torch.randn(3, 51, 24, device=device), {"add_norm": 1} if is_fused else {})
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(
+    ("width", "options", "is_fused"),
+    [
+        (8, {"eps": 0.5}, True),
+        (768, {"bias": False}, True),
+        (2048, {}, True),
+        (2056, {}, False),
+        (12, {}, False),
+        (8, {"elementwise_affine": False}, False),
+        (8, {"shape": (3, 8)}, False),
+    ],
+)
+def test_layer_norms_options_hold(width, options, is_fused, device):
+    x = torch.randn(2, 3, width, device=device) + 30
+    check(Joint(partial(pre_norm, users=3), width, **options), x, {"add_norm": 1} if is_fused else {})
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_norm_that_feeds_a_layer_in_32_bits_is_not_rounded(device):
+    def wiring(layers, x):
+        normalized = layers.norm(x + layers.before(x))
+        with torch.autocast(device, enabled=False):
+            return layers.after[0](normalized)
+
+    model = Joint(wiring).to(device)
+    call, found = rewritten(model)
+    assert train_once(call, model, torch.randn(4, 24, device=device), torch.bfloat16)["output"].dtype == torch.float32
+    assert not found
+
+
+def small_vit(width=16):
+    model = torchvision.models.VisionTransformer(32, 8, num_layers=2, num_heads=2, hidden_dim=width, mlp_dim=4 * width)
+    for name, parameter in model.named_parameters():
+        if name.endswith(("bias", "head.weight")):  # They start at zero, which would hide mistakes.
+            nn.init.normal_(parameter, std=0.1)
+    return model
+
+
+IN_SMALL_VIT = {"embed_patches": 1, "self_attention": 2, "add_norm": 3, "linear_gelu": 2}
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_vit_gets_all_its_rewrites_together(device):
+    check(small_vit(), torch.randn(3, 3, 32, 32, device=device), IN_SMALL_VIT)
+
+
 class Head(nn.Linear):
     def __init__(self, after):
         super().__init__(8, 4099)
@@ -265,12 +400,15 @@ def test_an_odd_vocabulary_is_padded_unseen(after, ending):
 
 
 @pytest.mark.gpu
-def test_inductor_compiles_the_rewritten_graph_for_any_batch_size(device="cuda"):
-    model = nn.Sequential(Layers(two_residual_blocks), nn.MaxPool2d(3, 2, 1))
-    model.to(device, memory_format=torch.channels_last)
+@pytest.mark.parametrize(
+    ("build", "shape"),
+    [(lambda: nn.Sequential(Layers(two_residual_blocks), nn.MaxPool2d(3, 2, 1)), (8, 6, 6)), (small_vit, (3, 32, 32))],
+)
+def test_inductor_compiles_the_rewritten_graph_for_any_batch_size(build, shape, device="cuda"):
+    model = build().to(device, memory_format=torch.channels_last)
     call = torch.compile(model, backend=Rewriting(tuple(REWRITES)), dynamic=True)
     for size in (3, 2):
-        x = torch.randn(size, 8, 6, 6, device=device).to(memory_format=torch.channels_last)
+        x = torch.randn(size, *shape, device=device).to(memory_format=torch.channels_last)
         model.zero_grad()
         reference = in_float64(model, x)
         assert max(errors(train_once(call, model, x), reference).values()) < 2e-4
@@ -278,13 +416,24 @@ def test_inductor_compiles_the_rewritten_graph_for_any_batch_size(device="cuda")
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("precision", [torch.bfloat16, torch.float16])
-def test_a_resnet_is_as_close_to_float64_as_in_eager_mode(precision):
-    model = torchvision.models.resnet18(num_classes=10).to("cuda", memory_format=torch.channels_last)
+@pytest.mark.parametrize(
+    ("build", "side", "expected"),
+    [
+        (
+            partial(torchvision.models.resnet18, num_classes=10),
+            96,
+            {"measure": 20, "norm_relu": 9, "norm_add_relu": 8, "max_pool": 1},
+        ),
+        (partial(small_vit, width=192), 32, IN_SMALL_VIT),
+    ],
+)
+def test_a_model_is_as_close_to_float64_as_in_eager_mode(build, side, expected, precision):
+    model = build().to("cuda", memory_format=torch.channels_last)
     eager = copy.deepcopy(model)
-    x = torch.randn(32, 3, 96, 96, device="cuda").to(memory_format=torch.channels_last)
+    x = torch.randn(32, 3, side, side, device="cuda").to(memory_format=torch.channels_last)
     reference = in_float64(model, x)
     call, found = rewritten(model)
     ours = errors(train_once(call, model, x, precision), reference)
     theirs = errors(train_once(eager, eager, x, precision), reference)
-    assert found == {"measure": 20, "norm_relu": 9, "norm_add_relu": 8, "max_pool": 1}
+    assert found == expected
     assert sum(ours.values()) < 1.05 * sum(theirs.values())

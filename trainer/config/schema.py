@@ -13,7 +13,7 @@ from trainer.messages import suggest
 
 Auto = Literal["auto"]
 Precision = Literal["fp32", "tf32", "bf16", "fp16", "fp64"]
-Rewrite = Literal["batch_norm", "max_pool", "patches", "gelu", "attention", "vocabulary"]
+Rewrite = Literal["batch_norm", "max_pool", "patches", "attention", "layer_norm", "gelu", "vocabulary"]
 
 
 def key(default: Any, about: str, least: float | None = None, most: float | None = None) -> Any:

@@ -12,13 +12,14 @@ from torch.fx import GraphModule
 
 from trainer import torch_compat
 
-# By name, since most need Triton.
+# By name, since most need Triton. They run in this order, as some find what others have put in.
 REWRITES = {
     "batch_norm": "convolutional:fuse_batch_norms",
     "max_pool": "convolutional:replace_max_pools",
     "patches": "transformer:replace_patch_embeddings",
-    "gelu": "transformer:fuse_gelus",
     "attention": "transformer:replace_attention",
+    "layer_norm": "residual:fuse_layer_norms",
+    "gelu": "transformer:fuse_gelus",
     "vocabulary": "vocabulary:pad_vocabularies",
 }
 
@@ -38,7 +39,7 @@ class Rewriting:
 
 def rewrite(module: GraphModule, names: Iterable[str]) -> list[Callable[..., Any]]:
     """Change the graph in place. Returns the function of each call that was put in."""
-    for name in names:
+    for name in sorted(names, key=list(REWRITES).index):
         pkgutil.resolve_name(f"{__package__}.{REWRITES[name]}")(module.graph)
     module.recompile()
     functions = [node.target for node in module.graph.nodes if callable(node.target)]

@@ -11,11 +11,19 @@ from torch.nn import functional
 
 from trainer.speedups.rewrites.batch_norm import measure, norm_add_relu, norm_relu
 from trainer.speedups.rewrites.max_pool import max_pool
-from trainer.speedups.rewrites.nodes import arguments, call_before, calls, example, is_channels_last, only_user, replace
+from trainer.speedups.rewrites.nodes import (
+    ADDS,
+    arguments,
+    call_before,
+    calls,
+    example,
+    is_channels_last,
+    only_user,
+    replace,
+)
 from trainer.speedups.rewrites.tiles import suits_kernels
 
 RELUS = (functional.relu, torch.relu, torch.relu_, "relu", "relu_")
-ADDS = (operator.add, torch.add, "add")
 ADDS_IN_PLACE = (operator.iadd, "add_")
 CONCATENATIONS = (torch.cat, torch.concat, torch.concatenate)
 NORM_PARAMETERS = "input running_mean running_var weight bias training momentum eps"

@@ -1,11 +1,14 @@
 """Reads the graph that TorchDynamo captures, whose nodes are the calls that the model's code makes."""
 
+import operator
 from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.fx import Node
+
+ADDS = (operator.add, torch.add, "add")
 
 
 def calls(node: object, targets: Collection[Any]) -> bool:
@@ -43,3 +46,10 @@ def replace(old: Node, new: Node) -> None:
     new.meta.update(old.meta)
     old.replace_all_uses_with(new)
     old.graph.erase_node(old)
+
+
+def erase_unused(*nodes: Node | None) -> None:
+    """In order, so a node's users come before it."""
+    for node in nodes:
+        if node is not None and not node.users:
+            node.graph.erase_node(node)

@@ -6,7 +6,7 @@ can be read in vectors of eight.
 """
 
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import torch
 import triton
@@ -42,7 +42,7 @@ class Matrix(NamedTuple):
     device: torch.device
 
     @classmethod
-    def of(cls, tensor: Tensor, channel_dim: int) -> "Matrix":
+    def of(cls, tensor: Tensor, channel_dim: int) -> Self:
         channels = tensor.shape[channel_dim]
         return cls(tensor.numel() // channels, channels, tensor.device)
 

@@ -4,11 +4,20 @@ import inspect
 
 import torch
 from torch import Tensor
-from torch.fx import Graph
+from torch.fx import Graph, Node
 from torch.nn import functional
 
 from trainer.speedups.rewrites.gelu import linear_gelu
-from trainer.speedups.rewrites.nodes import arguments, call_before, calls, example, is_channels_last, only_user, replace
+from trainer.speedups.rewrites.nodes import (
+    arguments,
+    call_before,
+    calls,
+    erase_unused,
+    example,
+    is_channels_last,
+    only_user,
+    replace,
+)
 from trainer.speedups.rewrites.tiles import suits_kernels
 
 MOST_IMAGE_CHANNELS = 4
@@ -64,21 +73,33 @@ def replace_attention(graph: Graph) -> None:
         is_self_attention = given["query"] is given["key"] is given["value"]
         if not is_self_attention or any(given[name] for name in UNSUPPORTED) or query is None or query.ndim != 3:
             continue
-        is_batch_first = calls(given["query"], ["transpose"])
-        if is_batch_first and not (given["training"] and given["dropout_p"]):
-            names = ("query", "num_heads", "in_proj_weight", "in_proj_bias", "out_proj_weight", "out_proj_bias")
-            replace(node, call_before(node, self_attention, *(given[name] for name in names)))
+        first_result = only_user(node)
+        output = first_result and only_user(first_result)
+        has_dropout = given["training"] and given["dropout_p"]
+        if has_dropout or output is None or not (_swaps_batch(given["query"]) and _swaps_batch(output)):
+            continue
+        x = given["query"].args[0]
+        names = ("num_heads", "in_proj_weight", "in_proj_bias")
+        attended = call_before(node, self_attention, x, x, x, *(given[name] for name in names))
+        attended.meta.update(output.meta)
+        projected = call_before(node, functional.linear, attended, given["out_proj_weight"], given["out_proj_bias"])
+        replace(output, projected)
+        erase_unused(first_result, node, given["query"])
 
 
 def self_attention(
-    x: Tensor, heads: int, in_weight: Tensor, in_bias: Tensor | None, out_weight: Tensor, out_bias: Tensor | None
-) -> tuple[Tensor, None]:
-    """`x` is [token, sample, feature], but stored by samples. torch's own code would copy it to and fro."""
-    biases = (None, None, None) if in_bias is None else in_bias.chunk(3)
+    query: Tensor, key: Tensor, value: Tensor, heads: int, weight: Tensor, bias: Tensor | None
+) -> Tensor:
+    """Up to the last linear layer, on [sample, token, feature]. torch's own code copies them to and fro."""
+    biases = (None, None, None) if bias is None else bias.chunk(3)
     # Three products, since for one their gradients would first be copied together.
     query, key, value = (
-        functional.linear(x.transpose(0, 1), weight, bias).unflatten(2, (heads, -1)).transpose(1, 2)
-        for weight, bias in zip(in_weight.chunk(3), biases, strict=True)
+        functional.linear(*operands).unflatten(2, (heads, -1)).transpose(1, 2)
+        for operands in zip((query, key, value), weight.chunk(3), biases, strict=True)
     )
-    attended = functional.scaled_dot_product_attention(query, key, value).transpose(1, 2).flatten(2)
-    return functional.linear(attended, out_weight, out_bias).transpose(0, 1), None
+    return functional.scaled_dot_product_attention(query, key, value).transpose(1, 2).flatten(2)
+
+
+def _swaps_batch(node: Node) -> bool:
+    """nn.MultiheadAttention does this before and after, with batch_first."""
+    return calls(node, ["transpose"]) and node.args[1:] in ((0, 1), (1, 0))
