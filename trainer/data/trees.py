@@ -17,6 +17,7 @@ from torch.utils.data import Dataset
 
 _SEQUENCES = (list, tuple)
 _COMMON_LEAVES = (int, str, torch.Tensor)  # Checked early, to spare them the slower tests.
+SHAPE_TENSORS = 4  # The shapes of a batch's first few tensors stand for the batch's.
 MAX_DEPTH = 8  # of a plain object. A deeper one, such as a tree whose nodes know their parents, isn't looked into.
 
 

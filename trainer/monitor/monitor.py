@@ -19,7 +19,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from trainer import torch_compat
-from trainer.data.trees import tensors
+from trainer.data.trees import SHAPE_TENSORS, tensors
 from trainer.hardware.gpu import Gpu, read_gpu
 from trainer.messages import UserError, suggest
 from trainer.monitor.measure import hooks
@@ -47,7 +47,6 @@ from trainer.trackers import names
 T = TypeVar("T")
 WARMUP_STEPS = 5
 NAMED_PHASES = ("validation", "checkpoint", "logging")
-SHAPE_TENSORS = 4  # The shapes of a batch's first few tensors stand for the batch's.
 MAX_SHAPES = 10_000  # that are remembered
 SWITCH_CHECK_STEPS = 64  # between two readings of torch's global switches
 NVML_LAG_SECONDS = 0.5  # NVML's readings are means that reach about this far back.

@@ -15,7 +15,7 @@ from torch import nn
 from trainer.config.typed import spell
 from trainer.data.batches import Batch, divide
 from trainer.data.order import derive_seed, seed_cpu_generators, seed_validation
-from trainer.data.trees import tensors
+from trainer.data.trees import SHAPE_TENSORS, tensors
 from trainer.distributed.group import Group
 from trainer.messages import notice
 from trainer.monitor import Monitor
@@ -33,7 +33,6 @@ from trainer.step.step import Step
 from trainer.step.weighting import Weights
 
 MAX_TUNED_SHAPES = 4  # With more, cuDNN's search for each new shape costs more than it gains.
-SHAPE_TENSORS = 4  # The shapes of a batch's first few tensors stand for the batch's.
 
 
 class Stage(Enum):

@@ -11,9 +11,8 @@ from weakref import WeakKeyDictionary, ref
 
 import torch
 
-from trainer.data.trees import tensors
+from trainer.data.trees import SHAPE_TENSORS, tensors
 from trainer.monitor.measure.sample_count import count_samples
-from trainer.monitor.monitor import SHAPE_TENSORS
 
 MAX_UNDECIDED = 512  # After this many fetches in a row that look like validation, the guess stands.
 
