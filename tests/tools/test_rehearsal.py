@@ -185,12 +185,12 @@ def test_an_fsdp_rehearsal_says_whether_it_fits_and_models_nothing():
     record = rehearsed(8, 2048)
     record.facts.strategy = "fsdp"
     record.facts.predicted_peak_gb = 31.0
-    answers = {30.1: "It fits: its peak is 30.1 GB of this card's 80.0.", 78: "It only just fits"}
+    answers = {30.1: "It fits: its peak is 30.1 GB of this card's 80 GB.", 78: "It only just fits", 0.02: "is 20 MB"}
     for peak, answer in answers.items():
         record.ranks[0].memory = {"gpu_peak_gb": peak, "gpu_limit_gb": 80.0}
         (table,) = rehearsal_tables([make_rehearsal([record], make_curve([alone]).points[0], alone, None, None)])
         assert answer in table.explanation and "neither measured nor modelled" in table.explanation
-        assert "predicted for a GPU is 31.0 GB" in table.explanation
+        assert "predicted for a GPU is 31 GB" in table.explanation
 
 
 @pytest.mark.slow

@@ -2,6 +2,7 @@
 
 from trainer.monitor.reports.columns import rate_text
 from trainer.monitor.reports.document import Table
+from trainer.monitor.units import size_text
 from trainer.plan.cores import RANKS_PER_NODE
 from trainer.tools.scale.rehearsal import Rehearsal
 
@@ -44,9 +45,10 @@ def _fit_and_rate(rehearsal: Rehearsal) -> list[str]:
     if rank.gpu_peak_gb and rank.gpu_limit_gb:
         is_tight = rank.gpu_peak_gb > TIGHT_FIT * rank.gpu_limit_gb
         answer = "It only just fits, and NCCL's buffers may not" if is_tight else "It fits"
-        sentences.append(f"{answer}: its peak is {rank.gpu_peak_gb:.1f} GB of this card's {rank.gpu_limit_gb:.1f}.")
+        peak = size_text(rank.gpu_peak_gb * 1e9)
+        sentences.append(f"{answer}: its peak is {peak} of this card's {size_text(rank.gpu_limit_gb * 1e9)}.")
     if rehearsal.predicted_peak_gb:
-        sentences.append(f"The peak that was predicted for a GPU is {rehearsal.predicted_peak_gb:.1f} GB.")
+        sentences.append(f"The peak that was predicted for a GPU is {size_text(rehearsal.predicted_peak_gb * 1e9)}.")
     if rank.items_per_second:
         utilization = f", at an MFU of {rank.mfu:.0%}" if rank.mfu else ""
         sentences.append(f"The rank does {rate_text(rank.items_per_second)} {rehearsal.item_name}/s{utilization}.")
