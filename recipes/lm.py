@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from trainer import Recipe, UserError, notice
 from trainer.checkpoint.evaluated_run import ScoresNewData
+from trainer.checkpoint.stored_paths import find_stored
 from trainer.recipes import lm_files, lm_loss, lm_models, lm_text
 from trainer.recipes.checks import check_range
 from trainer.recipes.demo_data import demo_text
@@ -44,6 +45,8 @@ class Lm(ScoresNewData, Recipe):
         check_range("recipe.sample_tokens", self.sample_tokens, 0)
         if not 0 <= self.val_share < 1:
             raise UserError(f"recipe.val_share={self.val_share} must be 0 or more, and below 1.")
+        self.arch = self._as_the_run_meant("arch")
+        self.tokenizer = self._as_the_run_meant("tokenizer")
         self.model_config = lm_models.load_config(self.arch)
         self._has_weights = self.pretrained and not lm_models.is_only_a_config(self.arch)
         text_config = self.model_config.get_text_config()
@@ -103,6 +106,14 @@ class Lm(ScoresNewData, Recipe):
             return {}
         vocabulary = json.dumps(self.text_tokenizer.get_vocab(), sort_keys=True)
         return {"tokens": [hashlib.sha256(vocabulary.encode()).hexdigest()[:16]]}
+
+    def _as_the_run_meant(self, option: str) -> Any:
+        """For `evaluate` and `export` from another folder, where the option may be a relative path."""
+        name = getattr(self, option)
+        stored = self._stored_run
+        if not stored or f"recipe.{option}" in stored.overridden or name in (lm_models.TINY, lm_models.BYTES):
+            return name
+        return find_stored(name, stored.checkpoint)
 
     def _load_tokenizer(self) -> Any:
         """None for a model that comes without one, which token files can do without."""

@@ -15,7 +15,7 @@ import torch
 from tests.running import assert_same_weights, command, train
 from trainer import UserError, messages
 from trainer.config import compose
-from trainer.recipes import lm_files, lm_loss, lm_text
+from trainer.recipes import lm_files, lm_loss, lm_models, lm_text
 from trainer.shards.files import File
 from trainer.shards.listing import split_by_name
 
@@ -204,6 +204,23 @@ def test_pre_training_then_exporting_and_fine_tuning(transformers):
     tuned = train(f"{job} recipe.arch=exported optim.lr=0 data.path=file://{Path.cwd()}/*.bin", folder="tuned")
     assert tuned.summary["metrics"]["perplexity"] == pytest.approx(perplexity, rel=1e-4)
     assert "Scoring 18 samples" in command(["evaluate", "run", "data.path=train.bin"]).output
+
+
+@pytest.mark.slow
+def test_a_run_finds_its_model_and_tokenizer_from_another_folder(transformers, monkeypatch):
+    Path("model.json").write_text(json.dumps(TINY))
+    lm_models.load_tokenizer("bytes", "recipe.tokenizer").save_pretrained("words")
+    Path("a.txt").write_text("the quick brown fox jumps over the lazy dog. " * 20)
+    job = "recipe=lm data.path=a.txt recipe.length=16 recipe.val_share=0.1 train.batch_size=5 train.max_steps=2"
+    train(f"{job} recipe.arch=model.json recipe.tokenizer=words")
+    scores = command(["evaluate", "run", "--json"]).output.splitlines()[-1]
+    assert "perplexity" in scores
+
+    Path("elsewhere").mkdir()
+    monkeypatch.chdir("elsewhere")
+    Path("model.json").write_text(json.dumps(TINY | {"hidden_size": 8}))
+    assert command(["evaluate", "../run", "--json"]).output.splitlines()[-1] == scores
+    assert command(["evaluate", "../run", "recipe.arch=model.json"], check=False).code
 
 
 SMALL = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}

@@ -81,12 +81,13 @@ def test_a_recipes_own_relative_paths_start_in_the_runs_folder_too(monkeypatch):
 
 def test_only_options_that_name_a_path_are_taken_for_one():
     folder = Path("started").resolve()
-    for name in ("val.txt", "price"):
+    for name in ("val.txt", "price", "first.pt"):
         (folder / name).mkdir(parents=True)
     recipe = {"val_path": "val.txt", "target": "price", "cache_dir": "gone", "by_file": True, "label_file": None}
+    recipe |= {"weights": "first.pt"}
     config = {"data": {"path": None}, "speed": {"channels_last": "auto"}, "recipe": recipe}
     portable = portable_config({"config": config, "working_folder": str(folder)}, overridden=())
-    assert portable["recipe"] == recipe | {"val_path": str(folder / "val.txt")}
+    assert portable["recipe"] == recipe | {"val_path": str(folder / "val.txt"), "weights": str(folder / "first.pt")}
 
 
 @pytest.mark.parametrize("path", ["part-08.tar", "part-*.tar", "part-{08..09}.tar"])
